@@ -1,0 +1,69 @@
+"""Every private PyTorch import. This module is cheap to load; its submodules load the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.checkpoint import SAC_IGNORED_OPS
+
+__all__ = [
+    "SAC_IGNORED_OPS",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "allocations",
+    "is_view_op",
+    "storage_id",
+    "traced_node",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+
+
+def is_view_op(op: object) -> bool:
+    return isinstance(op, OpOverload) and (op.is_view or op is torch.ops.aten._unsafe_view.default)
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    """Equal for tensors that share memory, while one of them lives."""
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None
+
+
+def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
+    """The node that stands for `tensor` in the graph that AOTAutograd is tracing, if it is."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if mode is None:
+        return None
+    from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+    from torch.fx.experimental.proxy_tensor import get_proxy_slot
+
+    slot = get_proxy_slot(mb_unwrap_functional_tensor(tensor), mode.tracer, None)
+    return None if slot is None else slot.proxy.node
+
+
+def allocations(run: Callable[[], object], device: torch.device) -> list[int]:
+    """Bytes allocated (positive) and freed (negative) on `device` by this thread during `run`.
+
+    The legacy profiler is used because its state is per thread, so that it can run beside the user's.
+    """
+    config = ProfilerConfig(
+        ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
+    )
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        run()
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    return [
+        event.cpu_memory_usage() if device.type == "cpu" else event.cuda_memory_usage()
+        for events in threads
+        for event in events
+        if event.kind() == "memory_alloc"
+    ]

@@ -1,0 +1,127 @@
+"""AOTAutograd's joint graph: its tags, its symbols, and splitting it in two."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch.compile_utils import raise_getitems
+from torch._library.utils import is_builtin
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._ordered_set import OrderedSet
+
+from remat._torch import OpOverload, tree_leaves
+
+__all__ = [
+    "disable_proxy_modes_tracing",
+    "is_builtin",
+    "run_and_save_rng_state",
+    "run_with_rng_state",
+    "unset_fake_temporarily",
+]
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+ASSUMED_DATA_DEPENDENT_SIZE = 1024
+
+must_be_in_backward = partitioners._must_be_in_backward
+must_be_in_forward = partitioners._must_be_in_forward
+traced_in_forward = partitioners._has_tag_is_forward
+
+
+def is_tangent(node: fx.Node) -> bool:
+    return partitioners._is_tangent(node)
+
+
+def is_backward_input(node: fx.Node) -> bool:
+    others = partitioners._is_bwd_seed_offset(node) or partitioners._is_backward_state(node)
+    return is_tangent(node) or others
+
+
+def is_mutable(op: object) -> bool:
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """The value of an op's argument by its name in the schema, or None if there is none."""
+    assert isinstance(node.target, OpOverload)
+    for position, declared in enumerate(node.target._schema.arguments):
+        if declared.name == name:
+            given = position < len(node.args)
+            return node.args[position] if given else node.kwargs.get(name, declared.default_value)
+    return None
+
+
+def pin_to_pass(node: fx.Node, *, backward: bool) -> None:
+    node.meta["partitioner_tag"] = "must_be_in_backward" if backward else "must_be_in_forward"
+
+
+def inputs_mutated_afterwards(graph: fx.Graph) -> list[fx.Node]:
+    """Inputs whose new contents forward returns, for the runtime to write back."""
+    mutated = [
+        description.mutated_input
+        for description in tree_leaves(graph.output_node().meta.get("desc", []))
+        if isinstance(description, InputMutationAOTOutput)
+    ]
+    return [node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in mutated]
+
+
+def expression(size: int | torch.SymInt) -> int | sympy.Expr:
+    expr = size.node.expr if isinstance(size, torch.SymInt) else size
+    return expr if getattr(expr, "free_symbols", None) else int(expr)
+
+
+def bounds(size: Any) -> dict[sympy.Symbol, Any]:
+    """A value for each symbol in `size`: the one it had when traced, or else its upper bound."""
+    return _bounds(size.node.expr, size.node.shape_env) if isinstance(size, SYMBOLIC) else {}
+
+
+def _bounds(expr: sympy.Expr, env: Any) -> dict[sympy.Symbol, Any]:
+    found = {}
+    for symbol in expr.free_symbols:
+        if symbol in env.backed_var_to_val:
+            found[symbol] = env.backed_var_to_val[symbol]
+        else:
+            known = env.var_to_range[symbol]
+            guess = max(known.lower, sympy.Integer(ASSUMED_DATA_DEPENDENT_SIZE))
+            found[symbol] = known.upper if known.upper < 2**40 else guess
+    return found
+
+
+def concrete(value: Any) -> Any:
+    """A symbolic number at its `bounds`, without adding a guard. Anything else is unchanged."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    return value.node.pytype(value.node.expr.xreplace(bounds(value)))
+
+
+def concrete_expression(expr: int | sympy.Expr, env: Any) -> int:
+    return expr if isinstance(expr, int) else int(expr.xreplace(_bounds(expr, env)))
+
+
+def split(
+    joint: fx.GraphModule, saved: list[fx.Node], num_fwd_outputs: int, static_inputs: list[int]
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Cut a joint graph at `saved`, in the calling convention that AOTAutograd's runtime expects."""
+    symbols = [node for node in saved if partitioners.is_sym_node(node)]
+    opaque = [node for node in saved if partitioners.is_opaque_node(node)]
+    others = {*symbols, *opaque}
+    primals = [node for node in joint.graph.nodes if partitioners._is_primal(node)]
+    static = set(static_inputs)
+    forward, backward = partitioners._extract_fwd_bwd_modules(
+        joint,
+        [node for node in saved if node not in others],
+        saved_sym_nodes=symbols,
+        saved_opaque_nodes=opaque,
+        num_fwd_outputs=num_fwd_outputs,
+        static_lifetime_input_nodes=OrderedSet(p for i, p in enumerate(primals) if i in static),
+    )
+    return (
+        partitioners.thread_graphsafe_rng_from_hops(raise_getitems(forward), is_backward=False),
+        partitioners.thread_graphsafe_rng_from_hops(raise_getitems(backward), is_backward=True),
+    )

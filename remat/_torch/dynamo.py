@@ -1,0 +1,111 @@
+"""Dynamo's graphs, and compiling them without Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch import config as functorch_config
+from torch._guards import tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from remat._torch.aot import SYMBOLIC, concrete
+
+__all__ = ["disable", "functorch_config"]
+
+disable = torch.compiler.disable
+
+
+def compile_to_aten(
+    gm: fx.GraphModule, inputs: Sequence[Any], partition_fn: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Boxed graphs own their inputs, and so free each saved tensor after its last use."""
+    compiler = aot_autograd(
+        fw_compiler=boxed_nop,
+        bw_compiler=boxed_nop,
+        partition_fn=partition_fn,
+        keep_inference_input_mutations=True,
+    )
+    # FX reads Inductor's flag to decide whether a random op whose result is unused may be dropped.
+    with torch._inductor.config.patch(fallback_random=True):
+        return compiler(gm, inputs)
+
+
+def context_fn_of(body: fx.GraphModule) -> Callable[[], tuple[Any, Any]] | None:
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def ends_in_graph_break(gm: fx.GraphModule) -> bool:
+    return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def traced_number(node: fx.Node) -> int | float | None:
+    """What a symbolic number was when Dynamo traced it, unless that depends on data."""
+    value = node.meta.get("example_value")
+    return value.node.hint if node.op != "placeholder" and isinstance(value, SYMBOLIC) else None
+
+
+def concrete_inputs(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """The inputs with each symbolic size read off the tensor that has it."""
+    sizes: dict[str, int] = {}
+    for node, real in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=False):
+        traced = node.meta.get("example_value")
+        if (
+            isinstance(real, torch.Tensor)
+            and isinstance(traced, torch.Tensor)
+            and not real.is_nested
+        ):
+            sizes.update(zip(map(str, traced.shape), real.shape, strict=True))
+    return [concrete(sizes.get(str(v), v)) if isinstance(v, SYMBOLIC) else v for v in inputs]
+
+
+def frame_variable(scope: str, name: str) -> Any:
+    """A local ("L") or global ("G") of the frame that Dynamo is compiling, or None."""
+    try:
+        output = InstructionTranslator.current_tx().output
+    except AttributeError:
+        return None
+    return (output.local_scope if scope == "L" else output.global_scope).get(name)
+
+
+@contextlib.contextmanager
+def scratch_fake_mode() -> Iterator[Callable[[Any], Any]]:
+    """Run code on fake tensors, leaving no guard, symbol or grad or autocast state behind.
+
+    Yields the function that makes an input fake.
+    """
+    with tracing(None):
+        mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+        def fake(value: Any) -> Any:
+            if isinstance(value, torch.ScriptObject):
+                return torch._library.fake_class_registry.maybe_to_fake_obj(mode, value)
+            if isinstance(value, torch.Tensor):
+                return mode.from_tensor(value, static_shapes=True)
+            return value
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
+            for device in torch._C._autocast_supported_devices():
+                stack.callback(
+                    torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)
+                )
+                stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            stack.callback(_restore_autocast_nesting, torch.autocast_increment_nesting() - 1)
+            stack.callback(torch.clear_autocast_cache)
+            with mode:
+                yield fake
+
+
+def _restore_autocast_nesting(depth: int) -> None:
+    while torch.autocast_decrement_nesting() > depth:
+        pass

@@ -1,0 +1,63 @@
+"""The entry points of the compiled path. They check arguments, and only then load the compiler."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from remat.plan.budget import parse_budget
+from remat.policy.answers import PolicyLike, as_policy
+
+if TYPE_CHECKING:
+    from remat.backend.aten import Partitioner
+    from remat.backend.backend import Backend
+
+
+def remat_backend(
+    policy: PolicyLike = None,
+    *,
+    budget: int | float | str | None = None,
+    compiler: str = "inductor",
+    slicing: bool = False,
+    offload_dir: str | os.PathLike[str] | None = None,
+    model: nn.Module | None = None,
+) -> Backend:
+    """A backend for `torch.compile` that gives the fastest backward pass within a memory budget.
+
+    Args:
+        policy: A function `policy(ctx, op, *args, **kwargs)`, or a list of ops to save.
+        budget: The most memory that a step may hold at once, above what was held before it. Bytes
+            (an int, or "6GiB"), a share of the peak with no budget (0.4, or "40%"), or "min".
+        compiler: "inductor", or "aten" to run PyTorch's own kernels without generating code.
+        slicing: Reserved; must be False.
+        offload_dir: Reserved; must be None.
+        model: The root that module paths start from, when only a part of it is compiled.
+    """
+    from remat.backend.backend import COMPILERS, Backend
+
+    if not isinstance(compiler, str) or compiler not in COMPILERS:
+        raise ValueError(f'compiler={compiler!r} is unknown. Pass "inductor" or "aten".')
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if slicing is not False:
+        raise ValueError("slicing is not supported yet. Leave it out.")
+    if offload_dir is not None:
+        raise ValueError("offload_dir is not supported yet. Leave it out.")
+    return Backend(as_policy(policy), parse_budget(budget), compiler, model)
+
+
+def remat_partition_fn(
+    policy: PolicyLike = None, *, budget: int | float | str | None = None
+) -> Partitioner:
+    """The pass alone, as a `partition_fn` for AOTAutograd or `functorch.compile.aot_function`.
+
+    It plans for graphs that run op by op and free each input after its last use, as boxed ones do.
+    The policy sees the ops of the joint graph. The result has a `report()`.
+    """
+    from remat.backend.aten import Partitioner
+    from remat.graph.origins import ask_about_graph
+
+    checked = as_policy(policy)
+    return Partitioner(lambda graph: ask_about_graph(graph, checked), parse_budget(budget))

@@ -1,0 +1,1 @@
+"""The glue to torch.compile: compilers, caches, and holding a budget to what they really do."""

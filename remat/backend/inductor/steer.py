@@ -1,0 +1,89 @@
+"""Keeps Inductor to the order and the buffers of a plan.
+
+Left alone, it fuses a recomputed op with its distant twin, and inlines an op into a distant reader,
+which keeps the op's inputs alive in place of its output. Both are ruled out across library kernels,
+and everything between two of those fuses as usual.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat._torch import tree_leaves
+from remat._torch.inductor import CustomGraphPass, V, as_lowering
+from remat.backend.inductor.kernels import kind
+from remat.graph import nodes
+from remat.graph.fusion import ends_a_run
+
+
+class Keyed:
+    """An object in Inductor's config. That is copied and pickled for cache keys: here, as `key`."""
+
+    key: str
+
+    def uuid(self) -> str:
+        return self.key
+
+    def __deepcopy__(self, memo: Any) -> Keyed:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (self.key,)
+
+
+class Hook(Keyed, CustomGraphPass):
+    def __init__(self, function: Callable[[Any], Any], key: str) -> None:
+        self.function, self.key = function, key
+
+    def __call__(self, graph: Any) -> Any:
+        return self.function(graph)
+
+
+def save_inputs_as_they_are(forward: fx.Graph) -> None:
+    """For a convolution's sake, Inductor would save a copy of each with the channels last."""
+    output = forward.output_node()
+    inputs = [
+        i for i, n in enumerate(tree_leaves(output.args)) if getattr(n, "op", "") == "placeholder"
+    ]
+    visible = {*output.meta.get("user_visible_output_idxs", ()), *inputs}
+    output.meta["user_visible_output_idxs"] = sorted(visible)
+
+
+def store_far_reaching_values(graph: fx.Graph) -> None:
+    """The extra reader also stops a matmul from being folded into a distant `add`."""
+    starts, ends, run = {}, {}, 0
+    for node in graph.nodes:
+        starts[node] = run
+        ends[node] = run = run + ends_a_run(node, kind(node))
+    for node in starts:
+        computed = node.op == "call_function" and not nodes.is_view(node)
+        if not computed or not isinstance(node.meta.get("val"), torch.Tensor):
+            continue
+        if any(starts[r] > ends[node] for r in nodes.readers(node) if r.op != "output"):
+            with graph.inserting_after(node):
+                graph.call_function(_store, (node,))
+
+
+@as_lowering
+def _store(value: Any) -> None:
+    value.realize()
+
+
+def fuse_only_nearby(scheduled: list[Any]) -> list[Any]:
+    runs, run = {}, 0
+    for node in scheduled:
+        runs.update(dict.fromkeys(node.get_operation_names(), run))
+        run += node.is_extern()
+    scheduler = V.graph.scheduler
+    can_fuse = scheduler.can_fuse
+
+    def can_fuse_nearby(first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
+        apart = runs.get(first.get_first_name()) != runs.get(second.get_first_name())
+        return not apart and can_fuse(first, second, *args, **kwargs)
+
+    scheduler.can_fuse = can_fuse_nearby
+    return scheduled

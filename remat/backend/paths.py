@@ -1,0 +1,77 @@
+"""The `named_modules()` path of the module that a Dynamo node belongs to."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+from torch import fx, nn
+
+from remat._torch import dynamo
+from remat.graph.origins import textual_path
+from remat.policy.modules import paths_by_identity
+
+_VARIABLE = re.compile(r"\b([LG])\['([^']+)'\]")
+_ACCESS = re.compile(r"\[(-?\d+|'[^']*')\]|\.(\w+)")
+
+
+class Paths:
+    """Looks modules up by identity, since Dynamo's own paths follow slices and aliases."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self._model = paths_by_identity(model) if model is not None else {}
+        self._trees: dict[int, dict[int, str]] = {}
+        self._roots: dict[str, dict[int, str]] = {}
+
+    def known(self) -> list[str]:
+        return [path for paths in (self._model, *self._trees.values()) for path in paths.values()]
+
+    def of(self, node: fx.Node) -> str:
+        """From `model=`, else from the compiled module, else from the outermost module called."""
+        stack = _stack(node)
+        for paths in (self._model, self._root_of(stack[0][1]) if stack else {}):
+            for identity, _ in reversed(stack):
+                if identity in paths:
+                    return paths[identity]
+        return textual_path([source for _, source in stack])
+
+    def within(self, node: fx.Node, depth: int) -> str:
+        """From the outermost module called in a region that starts at this depth of the stack."""
+        stack = _stack(node)[depth:]
+        paths = self._root_of(stack[0][1]) if stack else {}
+        if not stack or stack[0][0] not in paths:
+            return textual_path([source for _, source in stack])
+        prefix = f"{paths[stack[0][0]]}.".lstrip(".")
+        inside = (paths.get(identity, "") for identity, _ in reversed(stack[1:]))
+        return next((p.removeprefix(prefix) for p in inside if p and p.startswith(prefix)), "")
+
+    def _root_of(self, source: str) -> dict[int, str]:
+        if source not in self._roots:
+            root = _first_module(source)
+            if root is not None and id(root) not in self._trees:
+                self._trees[id(root)] = paths_by_identity(root)
+            self._roots[source] = self._trees.get(id(root), {})
+        return self._roots[source]
+
+
+def _first_module(source: str) -> nn.Module | None:
+    """The first module on a path such as `L['args'][0].model.layers.3`."""
+    variable = _VARIABLE.search(source)
+    if not variable:
+        return None
+    value: Any = dynamo.frame_variable(variable[1], variable[2])
+    position = variable.end()
+    while not isinstance(value, nn.Module) and (access := _ACCESS.match(source, position)):
+        try:
+            value = value[ast.literal_eval(access[1])] if access[1] else getattr(value, access[2])
+        except (AttributeError, LookupError, TypeError):
+            return None
+        position = access.end()
+    return value if isinstance(value, nn.Module) else None
+
+
+def _stack(node: fx.Node) -> list[tuple[int, str]]:
+    entries = (node.meta.get("nn_module_stack") or {}).items()
+    keyed = [(key.partition("@")[0], source) for key, (source, _) in entries]
+    return [(int(key) if key.isdecimal() else 0, source) for key, source in keyed]

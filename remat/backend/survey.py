@@ -1,0 +1,157 @@
+"""Puts each op of a Dynamo graph to the policies, as eager PyTorch would dispatch it.
+
+This runs before tracing, so that policies see ops before they are decomposed, and so that their
+answers can be part of the cache key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from remat._torch import (
+    SAC_IGNORED_OPS,
+    HigherOrderOperator,
+    TorchDispatchMode,
+    dynamo,
+    is_view_op,
+    storage_id,
+    tree_leaves,
+)
+from remat.backend.paths import Paths
+from remat.backend.regions import Region, dissolve_regions
+from remat.graph.origins import SITE_KEY, Origin, Site, source_line
+from remat.policy.answers import (
+    CheckpointPolicy,
+    Policy,
+    SelectiveCheckpointContext,
+    ask,
+    with_name,
+)
+from remat.policy.naming import NAME_KEY
+from remat.policy.rules import warn_unmatched
+
+# These only wrap ordinary code, whose ops the policy sees as it does eagerly.
+_TRANSPARENT = {
+    "autograd_function_apply",
+    "tag_activation_checkpoint",
+    "wrap",
+    "wrap_with_autocast",
+    "wrap_with_set_grad_enabled",
+}
+
+
+def survey(
+    gm: fx.GraphModule, inputs: Sequence[Any], policy: Policy | None, model: nn.Module | None
+) -> list[Site]:
+    """One site per node, whose number the node carries into the joint graph."""
+    regions, paths = dissolve_regions(gm), Paths(model)
+    sites: dict[fx.Node, Site] = {}
+    for node in gm.graph.nodes:
+        around = regions.get(node, ())
+        origin = Origin(
+            module=paths.of(node),
+            source=source_line(node),
+            region=around[0].number if around else None,
+            answer=CheckpointPolicy.PREFER_RECOMPUTE if around else None,
+        )
+        _tag(gm, node, len(sites))
+        sites[node] = Site(origin, [])
+
+    policies = [policy, *dict.fromkeys(r.policy for around in regions.values() for r in around)]
+    if not _may_need_gradients(gm):
+        return list(sites.values())
+    if any(each is not None for each in policies):
+        with dynamo.scratch_fake_mode() as fake:
+            fakes = [fake(value) for value in dynamo.concrete_inputs(gm, inputs)]
+            _Surveyor(gm, sites, regions, paths, policy).run(*fakes)
+    if not dynamo.ends_in_graph_break(gm):
+        for each in policies:
+            warn_unmatched(each, paths.known() if each is policy else ())
+    return list(sites.values())
+
+
+def _may_need_gradients(gm: fx.GraphModule) -> bool:
+    made = (n.meta.get("example_value") for n in gm.graph.nodes if n.op.startswith("call_"))
+    return any(getattr(value, "requires_grad", False) for value in tree_leaves(list(made)))
+
+
+def _tag(gm: fx.GraphModule, node: fx.Node, site: int) -> None:
+    bodies = [getattr(gm, str(a.target), None) for a in node.all_input_nodes if a.op == "get_attr"]
+    graphs = [m.graph for b in bodies if isinstance(b, fx.GraphModule) for m in b.modules()]
+    for each in (node, *(inner for graph in graphs for inner in graph.nodes)):
+        each.meta["custom"] = {**each.meta.get("custom", {}), SITE_KEY: site}
+
+
+class _Surveyor(fx.Interpreter):
+    def __init__(
+        self,
+        gm: fx.GraphModule,
+        sites: dict[fx.Node, Site],
+        regions: dict[fx.Node, tuple[Region, ...]],
+        paths: Paths,
+        policy: Policy | None,
+    ) -> None:
+        super().__init__(gm)
+        self.extra_traceback = False
+        self._sites, self._regions, self._paths, self._policy = sites, regions, paths, policy
+        # The op that last wrote each storage. Holding the tensor keeps its id from being reused.
+        self._writers: dict[int | None, tuple[Site, int, torch.Tensor]] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        if (number := dynamo.traced_number(n)) is not None:
+            return number
+        if isinstance(n.target, HigherOrderOperator) and n.target.name() not in _TRANSPARENT:
+            result = super().run_node(n)
+            self._see(n, n.target, *self.fetch_args_kwargs_from_env(n), result)
+            return result
+        with _Recorder() as recorder:
+            result = super().run_node(n)
+        for call in recorder.calls:
+            self._see(n, *call)
+        return result
+
+    def _see(self, node: fx.Node, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        site = self._sites[node]
+        name = node.meta["custom"].get(NAME_KEY)
+        askable = [
+            (region.policy, self._paths.within(node, region.depth))
+            for region in reversed(self._regions.get(node, ()))
+        ]
+        answer = None
+        for policy, module in (*askable, (self._policy, site.origin.module)):
+            if policy is not None and answer is None:
+                ctx = SelectiveCheckpointContext(
+                    is_recompute=False, op_output=result, name=name, module=module
+                )
+                with torch.no_grad():
+                    answer = ask(policy, ctx, op, args, kwargs)
+        site.ops.append(replace(site.origin, op=str(op), answer=answer or site.origin.answer))
+
+        for tensor in tree_leaves(result):
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            if not is_view_op(op):
+                self._writers[storage_id(tensor)] = site, len(site.ops) - 1, tensor
+            elif name is not None and storage_id(tensor) in self._writers:
+                writer, index, _ = self._writers[storage_id(tensor)]
+                made = writer.ops[index]
+                writer.ops[index] = replace(made, name=name, answer=with_name(made.answer, answer))
+
+
+class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, Any, Any, Any]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in SAC_IGNORED_OPS:
+            self.calls.append((func, args, kwargs or {}, result))
+        return result

@@ -1,0 +1,29 @@
+"""What remat raises."""
+
+from __future__ import annotations
+
+import torch.utils.checkpoint
+
+
+class RematError(RuntimeError):
+    """The base of remat's own errors."""
+
+
+class BudgetError(RematError):
+    """No plan fits the budget. `least_bytes` is the smallest budget that can be met."""
+
+    def __init__(self, message: str, least_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+
+
+class PolicyError(RematError):
+    """A policy raised, or demanded something that would give wrong gradients."""
+
+
+class CheckpointError(RematError, torch.utils.checkpoint.CheckpointError):
+    """A checkpointed region cannot be replayed as it ran in forward."""
+
+
+class AnswerTypeError(TypeError):
+    """A policy returned junk. Its own class tells it from a bug inside the compiler."""

@@ -1,0 +1,1 @@
+"""The FX passes: from a joint graph to a problem, and from a schedule to two graphs."""

@@ -1,0 +1,161 @@
+"""Puts a plan in the user's terms: the report, and the error for a budget out of reach."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from torch import fx
+
+from remat._torch import aot
+from remat.errors import BudgetError
+from remat.graph import nodes
+from remat.graph.lower import Role
+from remat.graph.partition import Plan
+from remat.plan.budget import format_bytes
+from remat.plan.problem import Ban
+from remat.policy.answers import MUSTS, OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
+from remat.report.records import GraphReport, Holding, TensorReport
+
+_LARGEST_SHOWN = 4
+_GRADIENTS, _OUTPUTS, _TANGENTS = "gradients", "outputs, which the caller holds", "their gradients"
+
+
+def describe(plan: Plan, compiler: str) -> GraphReport:
+    problem, simulation = plan.problem, plan.simulation
+    step_cost = sum(op.cost for op in problem.ops)
+    return GraphReport(
+        compiler=compiler,
+        budget_bytes=plan.budget,
+        peak_bytes=simulation.peak,
+        baseline_peak_bytes=plan.baseline_peak,
+        added_compute=simulation.added_cost / step_cost if step_cost else 0.0,
+        planning_seconds=plan.seconds,
+        loss_room_bytes=0 if plan.budget is None else plan.room_left,
+        tensors=tuple(_tensors(plan)),
+        at_peak=tuple(_at_peak(plan)),
+        caveats=tuple(_caveats(plan)),
+    )
+
+
+def out_of_reach(plan: Plan, budget: int, least: int) -> BudgetError:
+    """`plan` is the smallest there is, and `least` its real peak."""
+    holdings = _at_peak(plan)
+    lines = [
+        f"no plan fits in {format_bytes(budget)}; "
+        f"the least reachable peak is {format_bytes(least)} ({least} bytes).",
+        *(f"{format_bytes(part.bytes):>12}  {part.what}" for part in holdings),
+    ]
+    remedies = ["use a smaller batch or shorter sequences"]
+    held = {part.what: part.bytes for part in holdings}
+    if held.get(_GRADIENTS, 0) > least / 4:
+        remedies.append("freeze some parameters")
+    if held.get(_OUTPUTS, 0) > least / 10:
+        remedies.append("compute the loss inside the compiled function and return only that")
+    if any(origin.answer in MUSTS for origin in plan.lowered.step.origins.values()):
+        remedies.append("change the policy's MUST answers to PREFER")
+    lines.append(f"Raise the budget, or {', or '.join(remedies)}.")
+    return BudgetError("\n".join(lines), least)
+
+
+def _tensors(plan: Plan) -> list[TensorReport]:
+    lowered, step = plan.lowered, plan.lowered.step
+    runs, saved = Counter(plan.schedule), plan.simulation.saved
+    found: dict[fx.Node, TensorReport] = {}
+    for value, node in enumerate(lowered.sources):
+        op = plan.problem.producers[value]
+        if node is None or op >= plan.problem.boundary or not nodes.tensors(node):
+            continue
+        if lowered.tasks[op].role is Role.SNAPSHOT:
+            reason = "a copy of an input that forward overwrites"
+        else:
+            reason = (
+                _why_saved(plan, node, value) if value in saved else _why_recomputed(plan, node)
+            )
+        if value in saved or runs[op] > 1:
+            found[node] = _tensor(plan, node, value in saved, runs[op] - 1, reason)
+    for node in lowered.fusion.rederived - found.keys():
+        if any(reader not in step.forward for reader in nodes.readers(node)):
+            asked = step.origins[node].answer in RECOMPUTES
+            reason = _why_recomputed(plan, node) if asked else "it fuses into its reader for free"
+            found[node] = _tensor(plan, node, False, 1, reason)
+    return [found[node] for node in step.graph.nodes if node in found]
+
+
+def _tensor(plan: Plan, node: fx.Node, saved: bool, recomputes: int, reason: str) -> TensorReport:
+    origin = plan.lowered.step.origins[node]
+    return TensorReport(
+        name=origin.name or node.name,
+        op=origin.op,
+        module=origin.module,
+        source=origin.source,
+        bytes=nodes.nbytes(node),
+        action="saved" if saved else "recomputed",
+        recomputes=recomputes,
+        reason=reason,
+    )
+
+
+def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
+    answer = plan.lowered.step.origins[node].answer
+    producer = nodes.producer_of(node)
+    if answer in RUNS_ONCE:
+        assert answer is not None
+        kept = ", kept in place: offloading is not supported yet" if answer in OFFLOADS else ""
+        return f"policy: {answer.name}{kept}"
+    if plan.lowered.step.repeat_ban(producer) is Ban.HARD:
+        return nodes.why_once(producer) or "rounding could change its choice on a second run"
+    if answer is CheckpointPolicy.PREFER_RECOMPUTE:
+        return "the budget overruled PREFER_RECOMPUTE"
+    if plan.problem.values[value].returned:
+        return "the caller holds it anyway"
+    return "faster than recomputing"
+
+
+def _why_recomputed(plan: Plan, node: fx.Node) -> str:
+    answer = plan.lowered.step.origins[node].answer
+    if answer is None:
+        return "to fit the budget"
+    return (
+        f"policy: {answer.name}" if answer in RECOMPUTES else f"the budget overruled {answer.name}"
+    )
+
+
+def _at_peak(plan: Plan) -> list[Holding]:
+    """What is held at the peak, largest first. The parts add up to the simulated peak."""
+    problem, step, moment = plan.problem, plan.lowered.step, plan.simulation.peak_step
+    groups: Counter[str] = Counter()
+    others: Counter[str] = Counter()
+    for value in plan.simulation.live_at(moment):
+        node, size = plan.lowered.sources[value], problem.sizes[value]
+        if node is None:
+            groups["other tensors"] += size
+        elif aot.is_tangent(node):
+            groups[_TANGENTS] += size
+        elif problem.values[value].returned:
+            groups[_OUTPUTS if node in step.forward else _GRADIENTS] += size
+        else:
+            origin = step.origins[node]
+            what = origin.name or origin.op or node.name
+            label = what if node in step.forward else f"{what} (backward)"
+            others[" ".join(filter(None, (label, origin.module, origin.source)))] += size
+    groups["scratch space"] += problem.ops[plan.schedule[moment]].scratch
+    groups.update(dict(others.most_common(_LARGEST_SHOWN)))
+    groups["other tensors"] += sum(size for _, size in others.most_common()[_LARGEST_SHOWN:])
+    return [Holding(what, size) for what, size in groups.most_common() if size]
+
+
+def _caveats(plan: Plan) -> list[str]:
+    caveats = []
+    if plan.room_left < plan.loss_room:
+        caveats.append(
+            f"the budget leaves only {format_bytes(plan.room_left)} for the loss, which is computed "
+            f"outside the graph and may need {format_bytes(plan.loss_room)}. Compute the loss inside "
+            "the compiled function, or raise the budget."
+        )
+    if plan.lowered.bounds:
+        sizes = sorted(f"{symbol} = {value}" for symbol, value in plan.lowered.bounds.items())
+        caveats.append(
+            f"this graph has changing shapes. It was planned for {', '.join(sizes)}, and larger "
+            "sizes may exceed the budget. Run the largest batch first, or compile with dynamic=False."
+        )
+    return caveats

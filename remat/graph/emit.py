@@ -1,0 +1,202 @@
+"""From a schedule to a forward and a backward graph."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat._torch import aot, tree_leaves
+from remat.graph import nodes
+from remat.graph.fusion import ends_a_run
+from remat.graph.lower import CPU_RNG_STATE_BYTES, Lowered, Role, Task
+from remat.plan.problem import Schedule
+
+aten = torch.ops.aten
+
+FixLayout = Callable[[fx.Graph, fx.Node], fx.Node]
+"""Pins a tensor to its traced strides, for a compiler that would otherwise choose its own."""
+
+
+def emit(
+    joint: fx.GraphModule,
+    lowered: Lowered,
+    schedule: Schedule,
+    num_fwd_outputs: int,
+    static_inputs: list[int],
+    fix_layout: FixLayout | None = None,
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Write the schedule out as a new joint graph, and cut that where forward ends."""
+    runs = Counter(schedule)
+    writer = _Writer(lowered, fix_layout)
+    results = tree_leaves(lowered.step.graph.output_node().args)
+    for index in schedule:
+        task = lowered.tasks[index]
+        if index == lowered.problem.boundary:
+            outputs = writer.results(results[:num_fwd_outputs])
+            writer.start_backward()
+        elif task.role is Role.SNAPSHOT:
+            writer.snapshot(task)
+        elif task.role is Role.KERNEL:
+            writer.kernel(task, repeated=runs[index] > 1)
+    # An output that only backward computes stands for the input that backward mutates.
+    late = writer.results([r for r in results[:num_fwd_outputs] if r in lowered.step.needs_tangent])
+    outputs = [late.pop(0) if output is _LATE else output for output in outputs]
+    output = writer.graph.output(outputs + writer.results(results[num_fwd_outputs:]))
+    output.meta.update(lowered.step.graph.output_node().meta)
+    return aot.split(
+        fx.GraphModule(joint, writer.graph), writer.saved(), num_fwd_outputs, static_inputs
+    )
+
+
+_LATE = object()
+
+
+class _Writer:
+    def __init__(self, lowered: Lowered, fix_layout: FixLayout | None) -> None:
+        self.lowered, self.fix_layout = lowered, fix_layout
+        self.graph = fx.Graph()
+        self._backward = False
+        self._in_backward: set[fx.Node] = set()
+        self._first: dict[fx.Node, fx.Node] = {}
+        self._latest: dict[fx.Node, fx.Node] = {}
+        self._snapshots: dict[fx.Node, fx.Node] = {}
+        self._rng_states: dict[fx.Node, fx.Node] = {}
+        self._named: set[fx.Node] = set()
+        # Copies of inlined nodes, by their arguments. Views last for a pass and the rest for a run.
+        self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
+        self._inlined: dict[tuple[fx.Node, ...], fx.Node] = {}
+        for node in lowered.step.graph.find_nodes(op="placeholder"):
+            self._first[node] = self._latest[node] = self.graph.node_copy(node)
+            if aot.is_backward_input(node):
+                self._in_backward.add(self._first[node])
+
+    def start_backward(self) -> None:
+        self._backward = True
+        self._views.clear()
+        self._inlined.clear()
+
+    def snapshot(self, task: Task) -> None:
+        assert task.node is not None
+        source, value = self._first[task.node], task.node.meta["val"]
+        with value.fake_mode:
+            copy = value.clone()
+        name = f"{task.node.name}_before"
+        self._snapshots[task.node] = self._call(
+            aten.clone.default, (source,), {}, name, {"val": copy}
+        )
+
+    def kernel(self, task: Task, *, repeated: bool) -> None:
+        node = task.node
+        assert node is not None
+        again = node in self._first
+        overwritten = self._backward or again
+
+        def stored(leaf: fx.Node) -> fx.Node:
+            target = aot.is_mutable(node.target) and leaf is nodes.first_input(node)
+            snapshot = self._snapshots.get(leaf) if overwritten and not target else None
+            return snapshot or self._latest[leaf]
+
+        lookup = self._inline(task.body, stored)
+        if repeated and nodes.needs_rng_replay(node):
+            self._record(node, self._replayable(node, lookup))
+        else:
+            self._record(node, self._copy(node, lookup))
+        for part in nodes.parts(node):
+            self._record(part, self._copy(part, self._latest.__getitem__))
+        if ends_a_run(node, self.lowered.fusion.kind(node)):
+            self._inlined.clear()
+
+    def results(self, results: list[Any]) -> list[Any]:
+        """What a pass returns. The caller gets the first occurrence of each value."""
+        step = self.lowered.step
+        wanted = [result for result in results if isinstance(result, fx.Node)]
+        ready = [node for node in wanted if self._backward or node not in step.needs_tangent]
+
+        def stored(leaf: fx.Node) -> fx.Node:
+            crosses = self._backward and leaf in step.forward
+            return self._latest[leaf] if crosses else self._first[leaf]
+
+        lookup = self._inline(self.lowered.expand(ready, backward=self._backward), stored)
+        found = {node: lookup(node) for node in ready}
+        return [found.get(r, _LATE) if isinstance(r, fx.Node) else r for r in results]
+
+    def saved(self) -> list[fx.Node]:
+        gradients = self.graph.output_node().args[0][-len(self.lowered.step.gradients) :]  # type: ignore[index]
+        read = {arg for node in self._in_backward for arg in node.all_input_nodes}
+        read.update(gradients)
+        return [n for n in self.graph.nodes if n in read and n not in self._in_backward]
+
+    def _inline(
+        self, body: Iterable[fx.Node], stored: Callable[[fx.Node], fx.Node]
+    ) -> Callable[[fx.Node], fx.Node]:
+        local: dict[fx.Node, fx.Node] = {}
+
+        def lookup(node: fx.Node) -> fx.Node:
+            return local.get(node) or stored(node)
+
+        for node in body:
+            copies = (
+                self._views if nodes.is_view(node) or not nodes.tensors(node) else self._inlined
+            )
+            key = (node, *map(lookup, node.all_input_nodes))
+            if key not in copies:
+                copies[key] = self._copy(node, lookup)
+            local[node] = copies[key]
+        return lookup
+
+    def _replayable(self, node: fx.Node, lookup: Callable[[fx.Node], fx.Node]) -> fx.Node:
+        """Run a random op so that every occurrence starts from the same generator state."""
+
+        def operand(arg: fx.Node) -> fx.Node:
+            if self.fix_layout is None or not isinstance(arg.meta.get("val"), torch.Tensor):
+                return lookup(arg)
+            return self._place(self.fix_layout(self.graph, lookup(arg)))
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
+        meta = {key: value for key, value in node.meta.items() if key != "eager_input_vals"}
+        name = self._name(node)
+        if node in self._rng_states:
+            args = (self._rng_states[node], node.target, *args)
+            return self._call(aot.run_with_rng_state, args, kwargs, name, meta)
+        with nodes.tensors(node)[0].fake_mode:  # type: ignore[attr-defined]
+            size = CPU_RNG_STATE_BYTES if self.lowered.step.device.type == "cpu" else 16
+            state = torch.empty(size, dtype=torch.uint8, device="cpu")
+        pair_meta = {**meta, "val": (state, meta["val"]), "tensor_meta": None}
+        pair = self._call(
+            aot.run_and_save_rng_state, (node.target, *args), kwargs, f"{name}_drawn", pair_meta
+        )
+        self._rng_states[node] = self._call(
+            operator.getitem, (pair, 0), {}, f"{name}_rng_state", {"val": state}
+        )
+        return self._call(operator.getitem, (pair, 1), {}, name, meta)
+
+    def _record(self, node: fx.Node, copy: fx.Node) -> None:
+        self._first.setdefault(node, copy)
+        self._latest[node] = copy
+
+    def _copy(self, node: fx.Node, lookup: Callable[[fx.Node], fx.Node]) -> fx.Node:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lookup)
+        copy = self.graph.create_node(node.op, node.target, args, kwargs, self._name(node))
+        copy.meta.update(node.meta)
+        return self._place(copy)
+
+    def _call(self, op: Any, args: Any, kwargs: Any, name: str, meta: dict[str, Any]) -> fx.Node:
+        node = self.graph.create_node("call_function", op, args, kwargs, name)
+        node.meta.update(meta)
+        return self._place(node)
+
+    def _place(self, node: fx.Node) -> fx.Node:
+        aot.pin_to_pass(node, backward=self._backward)
+        if self._backward:
+            self._in_backward.add(node)
+        return node
+
+    def _name(self, node: fx.Node) -> str:
+        again = node in self._named
+        self._named.add(node)
+        return f"{node.name}_again" if again else node.name

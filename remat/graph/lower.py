@@ -1,0 +1,234 @@
+"""From a training step to the planner's problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat._torch import aot
+from remat.graph import costs, nodes
+from remat.graph.fusion import Fusion, Kind
+from remat.graph.scratch import Spec
+from remat.graph.step import Step
+from remat.plan.problem import Ban, Op, Problem, Size, Value
+from remat.plan.reorder import reorder
+
+CPU_RNG_STATE_BYTES = 5056
+# The loss and the one that backward starts from, when the caller makes them.
+CALLER_SCALAR_BYTES = 16
+
+
+class Role(Enum):
+    KERNEL = auto()
+    SNAPSHOT = auto()  # copies an input before forward overwrites it
+    RNG_STATE = auto()  # notes the generator's state before a random op
+    CALLER = auto()  # the code around the graph
+
+
+@dataclass(frozen=True)
+class Task:
+    """What an op of the problem stands for."""
+
+    role: Role
+    node: fx.Node | None = None
+    body: tuple[fx.Node, ...] = ()  # the views and inlined nodes that it reads through, in order
+
+
+@dataclass(frozen=True)
+class Lowered:
+    step: Step
+    fusion: Fusion
+    problem: Problem  # with symbolic sizes
+    bounds: dict[Any, Any]  # the value that each symbol is planned for
+    tasks: list[Task]  # one per op
+    sources: list[fx.Node | None]  # the node that yields each value
+
+    def expand(self, roots: Iterable[fx.Node], *, backward: bool) -> tuple[fx.Node, ...]:
+        position = {node: index for index, node in enumerate(self.step.graph.nodes)}
+        return _expand(self.step, self.fusion, roots, backward, position)[0]
+
+
+def lower(step: Step, fusion: Fusion, scratch: Callable[[fx.Node], int]) -> Lowered:
+    builder = _Builder(step, fusion, scratch)
+    kernels = [node for node in step.graph.nodes if builder.is_kernel(node)]
+    builder.add_start()
+    for node in kernels:
+        if node in step.forward:
+            builder.add_kernel(node)
+    boundary = builder.add_boundary()
+    for node in _just_in_time(
+        step, [node for node in kernels if node not in step.forward], builder
+    ):
+        builder.add_kernel(node)
+    builder.add_end()
+
+    problem = Problem(tuple(builder.ops), tuple(builder.values), boundary)
+    order = reorder(problem.bind(builder.bounds))[1]
+    problem = Problem(tuple(problem.ops[index] for index in order), problem.values, boundary)
+    tasks = [builder.tasks[index] for index in order]
+    return Lowered(step, fusion, problem, builder.bounds, tasks, builder.sources)
+
+
+def _just_in_time(step: Step, backward: list[fx.Node], builder: _Builder) -> list[fx.Node]:
+    """Tracing may compute something from saved tensors long before a gradient needs it."""
+    pending = set(backward)
+    due = [n for n in backward if n in step.needs_tangent or step.repeat_ban(n) is Ban.HARD]
+    order = []
+    for root in due + backward:
+        stack = [root]
+        while stack:
+            leaves = builder.expansion(stack[-1])[1] if stack[-1] in pending else ()
+            missing = [p for p in map(nodes.producer_of, reversed(leaves)) if p in pending]
+            stack += missing
+            if not missing and (node := stack.pop()) in pending:
+                pending.remove(node)
+                order.append(node)
+    return order
+
+
+def _expand(
+    step: Step,
+    fusion: Fusion,
+    roots: Iterable[fx.Node],
+    backward: bool,
+    position: dict[fx.Node, int],
+) -> tuple[tuple[fx.Node, ...], tuple[fx.Node, ...]]:
+    """The inlined nodes behind `roots`, and the nodes in memory behind those."""
+    body: set[fx.Node] = set()
+    leaves: set[fx.Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if not fusion.is_inlined(node, step, backward=backward):
+            leaves.add(node)
+        elif node not in body:
+            body.add(node)
+            pending += node.all_input_nodes
+    return tuple(sorted(body, key=position.__getitem__)), tuple(
+        sorted(leaves, key=position.__getitem__)
+    )
+
+
+class _Builder:
+    def __init__(self, step: Step, fusion: Fusion, scratch: Callable[[fx.Node], int]) -> None:
+        self.step, self.fusion, self.scratch = step, fusion, scratch
+        self.ops: list[Op] = []
+        self.tasks: list[Task] = []
+        self.values: list[Value] = []
+        self.sources: list[fx.Node | None] = []
+        self.bounds: dict[Any, Any] = {}
+        self._made: dict[fx.Node, tuple[int, ...]] = {}
+        self._snapshots: dict[fx.Node, int] = {}
+        self._position = {node: index for index, node in enumerate(step.graph.nodes)}
+        self._returned = {
+            nodes.base_of(n) for n in (*step.outputs, *step.gradients) if n is not None
+        }
+
+    def is_kernel(self, node: fx.Node) -> bool:
+        inlined = self.fusion.is_inlined(node, self.step, backward=node not in self.step.forward)
+        return node.op == "call_function" and not inlined and not nodes.is_part(node)
+
+    def expansion(self, node: fx.Node) -> tuple[tuple[fx.Node, ...], tuple[fx.Node, ...]]:
+        backward = node not in self.step.forward
+        return _expand(self.step, self.fusion, node.all_input_nodes, backward, self._position)
+
+    def add_start(self) -> None:
+        scalars = Value("the caller's scalars", CALLER_SCALAR_BYTES, returned=True)
+        self._add(Task(Role.CALLER), "start", outputs=(self._new_value(scalars),))
+        for node in self.step.mutated_inputs:
+            copy = self._new_value(Value(f"{node.name}_before", self._size(node)), node)
+            self._snapshots[node] = copy
+            self._add(Task(Role.SNAPSHOT, node), f"copy {node.name}", outputs=(copy,))
+
+    def add_kernel(self, node: fx.Node) -> None:
+        step = self.step
+        body, leaves = self.expansion(node)
+        ban = step.repeat_ban(node)
+        inputs = tuple(value for leaf in leaves for value in self._made.get(leaf, ()))
+        replay_inputs = tuple(self._snapshots[leaf] for leaf in leaves if leaf in self._snapshots)
+        if node not in step.forward:
+            inputs, replay_inputs = inputs + replay_inputs, ()
+        scratch = self.scratch(node) if self.fusion.kind(node) is Kind.OPAQUE else 0
+        if ban is not Ban.HARD and nodes.needs_rng_replay(node):
+            size = CPU_RNG_STATE_BYTES if step.device.type == "cpu" else 0
+            state = self._new_value(Value(f"{node.name}_rng_state", size))
+            self._add(Task(Role.RNG_STATE, node), "rng state", outputs=(state,))
+            replay_inputs += (state,)
+            scratch += size
+
+        results = [part for part in nodes.parts(node) if not nodes.is_tuple(part)]
+        if nodes.is_tuple(node):
+            scratch += max(nodes.nbytes(node) - sum(map(nodes.nbytes, results)), 0)
+        outputs = self._add_results(results if nodes.is_tuple(node) else [node])
+        self._made[node] = outputs
+        op = Op(
+            node.name,
+            inputs,
+            outputs,
+            cost=costs.seconds((*body, node), leaves, step.device),
+            scratch=scratch,
+            repeat_ban=ban if outputs else Ban.HARD,
+            replay_inputs=replay_inputs,
+        )
+        self.ops.append(op)
+        self.tasks.append(Task(Role.KERNEL, node, body))
+
+    def add_boundary(self) -> int:
+        tangents = [node for node in self.step.graph.nodes if aot.is_tangent(node)]
+        self._add(Task(Role.CALLER), "boundary", outputs=self._add_results(tangents))
+        return len(self.ops) - 1
+
+    def add_end(self) -> None:
+        self._add(Task(Role.CALLER), "end", scratch=gradient_copy_bytes(self.step))
+
+    def _add(self, task: Task, name: str, outputs: tuple[int, ...] = (), scratch: int = 0) -> None:
+        self.ops.append(Op(name, outputs=outputs, scratch=scratch, repeat_ban=Ban.HARD))
+        self.tasks.append(task)
+
+    def _add_results(self, results: Sequence[fx.Node]) -> tuple[int, ...]:
+        for node in results:
+            size = 0 if aot.is_mutable(node.target) else self._size(node)
+            value = Value(node.name, size, node in self._returned, self.step.save_ban(node))
+            self._made[node] = (self._new_value(value, node),)
+        return tuple(self._made[node][0] for node in results)
+
+    def _new_value(self, value: Value, source: fx.Node | None = None) -> int:
+        self.values.append(value)
+        self.sources.append(source)
+        return len(self.values) - 1
+
+    def _size(self, node: fx.Node) -> Size:
+        tensor = node.meta.get("val")
+        if not isinstance(tensor, torch.Tensor) or tensor.device != self.step.device:
+            return 0
+        size = nodes.storage_bytes(tensor)
+        self.bounds.update(aot.bounds(size))
+        return aot.expression(size)
+
+
+def gradient_copy_bytes(step: Step) -> int:
+    """What autograd adds as it stores gradients: it copies one that it cannot simply take."""
+    primals = [n for n in step.graph.find_nodes(op="placeholder") if not aot.is_backward_input(n)]
+    pairs = zip(reversed(primals), reversed(step.gradients), strict=False)
+    lasting, passing, taken = 0, 0, set()
+    for primal, gradient in pairs:
+        if gradient is None or not all(
+            isinstance(t := n.meta.get("val"), torch.Tensor) and t.layout is torch.strided
+            for n in (primal, gradient)
+        ):
+            continue
+        wanted, given = Spec.of(primal.meta["val"]), Spec.of(gradient.meta["val"])
+        size = aot.concrete(gradient.meta["val"].numel()) * given.dtype.itemsize
+        base = nodes.base_of(gradient)
+        strides = zip(given.size, given.stride, wanted.stride, strict=False)
+        if base in taken or (given.nbytes < size or nodes.nbytes(base) > size):
+            lasting += size
+        elif any(n > 1 and a != b for n, a, b in strides):
+            passing = max(passing, size)
+        taken.add(base)
+    return lasting + passing

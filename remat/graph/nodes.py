@@ -1,0 +1,194 @@
+"""What an FX node is: its tensors, its sizes, and whether it may run twice."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat._torch import HigherOrderOperator, OpOverload, aot, is_view_op, tree_leaves
+
+aten = torch.ops.aten
+
+_COLLECTIVES = {
+    "_c10d_functional",
+    "_c10d_functional_autograd",
+    "c10d_functional",
+    "c10d",
+    "_dtensor",
+}
+_PURE_HIGHER_ORDER = {
+    "cond",
+    "scan",
+    "map_impl",
+    "while_loop",
+    "associative_scan",
+    "flex_attention",
+}
+# These draw from a seed that is an input, so running them again gives the same numbers.
+SEEDED = {"prims::inductor_random", "prims::inductor_randint", "prims::inductor_lookup_seed"}
+_SEEDS = {"prims::inductor_seeds", "prims::inductor_seed", "prims::inductor_rand_eager_offsets"}
+_CHOICES = {aten.argmax, aten.argmin, aten.sort, aten.kthvalue, aten.mode, aten.median}
+
+
+def op_name(node: fx.Node) -> str:
+    return node.target.name() if isinstance(node.target, OpOverload) else ""
+
+
+def packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def storage_bytes(tensor: torch.Tensor) -> int | torch.SymInt:
+    if tensor.layout is not torch.strided:
+        return tensor.numel() * tensor.element_size()
+    return tensor.untyped_storage().nbytes()
+
+
+def nbytes(node: fx.Node) -> int:
+    return sum(aot.concrete(storage_bytes(tensor)) for tensor in tensors(node))
+
+
+def numel(node: fx.Node) -> int:
+    return max((aot.concrete(tensor.numel()) for tensor in tensors(node)), default=0)
+
+
+def is_tuple(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), (tuple, list))
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node only re-describes its first argument's memory."""
+    if node.target is operator.getitem:
+        return is_view(first_input(node))
+    return is_view_op(node.target) and not aot.is_mutable(node.target)
+
+
+def is_part(node: fx.Node) -> bool:
+    """Whether the node picks one result of an op that has several."""
+    return node.target is operator.getitem and not is_view(node)
+
+
+def is_arithmetic(node: fx.Node) -> bool:
+    """Whether the node computes one symbolic number from others."""
+    return (
+        node.op == "call_function"
+        and isinstance(node.meta.get("val"), aot.SYMBOLIC)
+        and all(isinstance(arg.meta.get("val"), aot.SYMBOLIC) for arg in node.all_input_nodes)
+    )
+
+
+def first_input(node: fx.Node) -> fx.Node:
+    return node.all_input_nodes[0]
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = first_input(node)
+    return node
+
+
+def producer_of(node: fx.Node) -> fx.Node:
+    while is_part(node):
+        node = first_input(node)
+    return node
+
+
+def parts(node: fx.Node) -> Iterator[fx.Node]:
+    """The nodes that unpack a node's results, outermost first."""
+    for user in node.users:
+        if user.target is operator.getitem:
+            yield user
+            yield from parts(user)
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The nodes that read a node's memory, directly or through views."""
+    found, pending = [], [node]
+    while pending:
+        for user in pending.pop().users:
+            (pending if is_view(user) else found).append(user)
+    return list(dict.fromkeys(found))
+
+
+def subgraphs(node: fx.Node) -> list[fx.Graph]:
+    module = node.graph.owning_module
+    attributes = [arg for arg in node.all_input_nodes if arg.op == "get_attr"]
+    found = [operator.attrgetter(str(arg.target))(module) for arg in attributes]
+    return [each.graph for each in found if isinstance(each, fx.GraphModule)]
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether the op advances a generator."""
+    op = node.target
+    if not isinstance(op, OpOverload) or op_name(node) in SEEDED:
+        return False
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return op_name(node) in _SEEDS
+    return aot.argument(node, "dropout_p") != 0  # attention has the tag even without dropout
+
+
+def needs_rng_replay(node: fx.Node) -> bool:
+    """A custom op counts, since it may draw numbers without saying so."""
+    return is_random(node) or (
+        isinstance(node.target, OpOverload) and not aot.is_builtin(node.target)
+    )
+
+
+def is_seed(node: fx.Node) -> bool:
+    return op_name(node) in _SEEDS
+
+
+def makes_a_choice(node: fx.Node) -> bool:
+    """Whether a rounding difference in its input could change its output entirely."""
+    return packet(node) in _CHOICES or node.target in (aten.max.dim, aten.min.dim)
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether the op must run even if nothing reads its result."""
+    if node.op != "call_function":
+        return False
+    return node.is_impure(impure_random=False) or aot.is_mutable(node.target)
+
+
+def why_once(node: fx.Node) -> str | None:
+    """Why running this op a second time would be wrong, or None if it is safe."""
+    op = node.target
+    if getattr(op, "namespace", None) in _COLLECTIVES:
+        return "it is a collective"
+    if has_effect(node) or op is torch.ops.higher_order.with_effects:
+        return "it has a side effect"
+    if node.meta.get("unbacked_bindings") or isinstance(node.meta.get("val"), aot.SYMBOLIC):
+        return "it yields a size that depends on data"
+    if isinstance(op, HigherOrderOperator):
+        return _why_higher_order_once(node, op)
+    if not isinstance(op, OpOverload):
+        return "it is not a PyTorch op"
+    if torch.Tag.nondeterministic_bitwise in op.tags or packet(node) is aten.topk:
+        return "a second run may give a different result"
+    if is_seed(node):
+        return "it draws the seeds that random ops are replayed from"
+    if is_random(node) and aot.argument(node, "generator") is not None:
+        return "it draws from a generator of its own"
+    if not tensors(node):
+        return "it returns no tensor"
+    return None
+
+
+def _why_higher_order_once(node: fx.Node, op: HigherOrderOperator) -> str | None:
+    if op.name() not in _PURE_HIGHER_ORDER:
+        return f"{op.name()} may have side effects"
+    for inner in (n for graph in subgraphs(node) for n in graph.nodes if n.op == "call_function"):
+        if inner.target is operator.getitem or not tensors(inner):
+            if has_effect(inner):
+                return "its body has a side effect"
+        elif needs_rng_replay(inner) or why_once(inner):
+            return f"its body holds {inner.target}, which cannot be replayed there"
+    return None

@@ -1,0 +1,140 @@
+"""A joint graph read as one training step: which nodes are forward, and what is asked of each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import fx
+
+from remat._torch import OpOverload, aot, tree_leaves
+from remat.graph import nodes
+from remat.graph.origins import Origins
+from remat.plan.problem import Ban
+from remat.policy.answers import MUSTS, RECOMPUTES, RUNS_ONCE
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Step:
+    graph: fx.Graph
+    origins: Origins
+    outputs: list[fx.Node]  # of forward
+    gradients: list[fx.Node | None]  # one per input
+    forward: set[fx.Node]
+    needs_tangent: set[fx.Node]
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The device whose memory the budget is about: the accelerator, if there is one."""
+        devices = (tensor.device for node in self.graph.nodes for tensor in nodes.tensors(node))
+        return next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+
+    @cached_property
+    def mutated_inputs(self) -> list[fx.Node]:
+        """Inputs that hold something else by the time backward runs."""
+        writers = [n for n in self.graph.nodes if n in self.forward and aot.is_mutable(n.target)]
+        written = [nodes.base_of(nodes.first_input(node)) for node in writers]
+        written += aot.inputs_mutated_afterwards(self.graph)
+        return [node for node in dict.fromkeys(written) if node.op == "placeholder"]
+
+    def repeat_ban(self, node: fx.Node) -> Ban:
+        answer = self.origins[node].answer
+        if nodes.why_once(node):
+            return Ban.HARD
+        if nodes.makes_a_choice(node) and not (answer in RECOMPUTES and answer in MUSTS):
+            return Ban.HARD
+        return self._firmness(node) if answer in RUNS_ONCE else Ban.NONE
+
+    def save_ban(self, node: fx.Node) -> Ban:
+        recompute = self.origins[node].answer in RECOMPUTES and node in self.forward
+        if not recompute or self.repeat_ban(nodes.producer_of(node)) is Ban.HARD:
+            return Ban.NONE
+        return self._firmness(node)
+
+    def _firmness(self, node: fx.Node) -> Ban:
+        return Ban.HARD if self.origins[node].answer in MUSTS else Ban.SOFT
+
+
+def read_step(joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int) -> Step:
+    """Tidy the joint graph in place, and divide it into its two passes."""
+    graph = joint.graph
+    _merge_duplicates(graph, origins)
+    _drop_dead_code(graph)
+    results = tree_leaves(graph.output_node().args)
+    outputs = [result for result in results[:num_fwd_outputs] if isinstance(result, fx.Node)]
+
+    needs_tangent: set[fx.Node] = set()
+    for node in graph.nodes:
+        late = aot.is_backward_input(node) or aot.must_be_in_backward(node)
+        if late or not needs_tangent.isdisjoint(node.all_input_nodes):
+            needs_tangent.add(node)
+    # A mutation that happens in backward may still be named among forward's outputs.
+    outputs = [node for node in outputs if node not in needs_tangent]
+
+    forward = set(outputs)
+    for node in reversed(graph.nodes):
+        early = (
+            node.op == "placeholder" or aot.traced_in_forward(node) or aot.must_be_in_forward(node)
+        )
+        if node in forward or (early and node not in needs_tangent):
+            forward.update((node, *node.all_input_nodes))
+    for node in graph.nodes:
+        # A size is cheaper to save than the tensor that it was read from.
+        free = nodes.is_view(node) or nodes.is_part(node) or node.target is aten.sym_size.int
+        if free and node not in needs_tangent and forward.issuperset(node.all_input_nodes):
+            forward.add(node)
+
+    step = Step(graph, origins, outputs, results[num_fwd_outputs:], forward, needs_tangent)
+    _release_region_outputs(step)
+    return step
+
+
+def _drop_dead_code(graph: fx.Graph) -> None:
+    """A random op stays even if unread, since it moves the generator as it does eagerly."""
+    for node in reversed(graph.nodes):
+        removable = node.op in ("call_function", "get_attr") and not node.users
+        if removable and not (nodes.has_effect(node) or nodes.is_random(node)):
+            graph.erase_node(node)
+
+
+def _merge_duplicates(graph: fx.Graph, origins: Origins) -> None:
+    """Common subexpressions, among pure ops that the policy treats alike."""
+    returned = {nodes.producer_of(nodes.base_of(n)) for n in graph.output_node().all_input_nodes}
+    seen: dict[object, fx.Node] = {}
+    for node in list(graph.nodes):
+        if aot.is_mutable(node.target):
+            seen.clear()
+        pure = nodes.is_part(node) or (
+            isinstance(node.target, OpOverload)
+            and not (nodes.needs_rng_replay(node) or nodes.why_once(node))
+            and "empty" not in nodes.op_name(node)
+        )
+        if not pure or (not nodes.is_part(node) and nodes.base_of(node) in returned):
+            continue
+        origin = origins[node]
+        policy = (
+            None if nodes.is_view(node) or not origin.answer else (origin.answer, origin.region)
+        )
+        twin = seen.setdefault((node.target, repr((node.args, node.kwargs)), policy), node)
+        if twin is not node:
+            node.replace_all_uses_with(twin)
+            graph.erase_node(node)
+
+
+def _release_region_outputs(step: Step) -> None:
+    """A region governs what it needs itself. What other code needs of its results may be saved."""
+    origins = step.origins
+    for node in step.graph.nodes:
+        origin = origins[node]
+        if origin.region is None or origin.answer not in RECOMPUTES or nodes.is_view(node):
+            continue
+        outside = [r for r in nodes.readers(node) if origins[r].region != origin.region]
+        leaves_region = any(r in step.forward for r in outside)
+        needed = (r not in step.forward or origins[r].answer in RECOMPUTES for r in outside)
+        if leaves_region and any(
+            r.op != "output" and n for r, n in zip(outside, needed, strict=True)
+        ):
+            origins[node] = replace(origin, answer=None)

@@ -1,0 +1,1 @@
+"""Decides what runs when, over plain data. Nothing here imports torch."""

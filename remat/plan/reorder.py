@@ -1,0 +1,55 @@
+"""Orders backward so that large values die early."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from heapq import heappop, heappush
+
+from remat.plan.problem import Ban, Problem
+from remat.plan.simulate import simulate
+
+# An op whose outputs are this much smaller than its inputs is a sink, like a weight's gradient.
+_SHRINKS = 4
+
+
+def reorder(problem: Problem) -> tuple[Problem, list[int]]:
+    """The problem with a better order of first occurrences, and where each op came from.
+
+    Autograd makes a layer's input gradient before its weight gradient, so that both the saved input
+    and its gradient are alive at once. Here an op that shrinks its inputs runs as soon as it can.
+    """
+    given = list(range(len(problem.ops)))
+    order = given[: problem.boundary] + _sinks_first(problem)
+    reordered = replace(problem, ops=tuple(problem.ops[index] for index in order))
+    if simulate(reordered, tuple(given)).peak > 1.02 * simulate(problem, tuple(given)).peak:
+        return problem, given
+    return reordered, order
+
+
+def _sinks_first(problem: Problem) -> list[int]:
+    ops, sizes = problem.ops, problem.sizes
+    backward = range(problem.boundary, len(ops))
+    waits_for = {i: {problem.producers[v] for v in ops[i].reads(again=True)} for i in backward}
+    followers = defaultdict(list)
+    for index, producers in waits_for.items():
+        producers -= {producer for producer in producers if producer < problem.boundary}
+        for producer in producers:
+            followers[producer].append(index)
+
+    def is_sink(index: int) -> bool:
+        op = ops[index]
+        made, read = (sum(sizes[v] for v in values) for values in (op.outputs, op.inputs))
+        return op.repeat_ban is not Ban.HARD and _SHRINKS * made <= read
+
+    order: dict[int, None] = {}
+    for due in backward:
+        ready = [] if due in order else [due]
+        while ready:
+            index = heappop(ready)
+            order[index] = None
+            for follower in followers[index]:
+                waits_for[follower].discard(index)
+                if not waits_for[follower] and is_sink(follower):
+                    heappush(ready, follower)
+    return list(order)

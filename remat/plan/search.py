@@ -1,0 +1,186 @@
+"""Finds the fastest schedule within a budget, or the smallest one.
+
+The search is a heuristic: a greedy sweep, then rounds that undo a few of its choices and sweep again.
+It is bounded by counted steps and seeded, so the same problem always gives the same schedule.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+
+from remat.plan.evict import Eviction, evict_banned
+from remat.plan.problem import Ban, Problem, Schedule
+from remat.plan.sweep import Bias, by_rate, sweep
+from remat.plan.timeline import Timeline
+
+MAX_EXTRA_FORWARDS = 3.0
+_RESOLUTION = 0.01  # of the least peak
+_PATIENCE = 60  # rounds without a gain
+
+
+def fastest(problem: Problem, budget: int | None = None, room: int = 0) -> Schedule:
+    """The fastest schedule found that fits, or else the `smallest`.
+
+    Soft bans are lifted only if nothing fits with them. Up to `room` bytes are left free between the
+    two passes, as far as the budget allows.
+    """
+    if budget is None:
+        return _start(problem).schedule()
+    for variant in _variants(problem):
+        timeline = _start(variant)
+        timeline.leave_room(room)
+        if _fit(timeline, budget, tries=6):
+            break
+    else:
+        timeline = _least(problem)
+        budget = max(budget, timeline.peak)
+        timeline.leave_room(min(room, budget - timeline.peak))
+    _improve(timeline, budget)
+    return timeline.schedule()
+
+
+def smallest(problem: Problem) -> Schedule:
+    """The schedule with the least peak found within `MAX_EXTRA_FORWARDS`."""
+    return fastest(problem, budget=0)
+
+
+def _variants(problem: Problem) -> list[Problem]:
+    if any(value.save_ban is Ban.SOFT for value in problem.values):
+        return [problem, problem.without_soft_save_bans()]
+    return [problem]
+
+
+def _start(problem: Problem) -> Timeline:
+    """Each op runs once, but for those whose outputs may not be saved."""
+    timeline = Timeline(problem)
+    banned = [v for v, value in enumerate(problem.values) if value.save_ban]
+    saved = [value for value in banned if timeline.is_saved(value)]
+    for value in sorted(saved, key=lambda v: timeline.next_read(v, timeline.boundary)):
+        if timeline.is_saved(value):
+            eviction = evict_banned(timeline, value)
+            timeline.edit(eviction.add, eviction.remove)
+    return timeline
+
+
+def _fit(timeline: Timeline, budget: int, tries: int) -> bool:
+    """Sweep from the timeline as it is, with other biases if that fails. A failure changes nothing."""
+    if budget < _floor(timeline.problem):
+        return False
+    mark, rng = timeline.mark(), random.Random(0)
+    deadline = timeline.steps + _allowance(timeline)
+    for attempt in range(tries):
+        if _sweep(timeline, budget, _noisy(rng) if attempt else by_rate):
+            _prune(timeline, budget)
+            return True
+        timeline.undo(mark)
+        if timeline.steps > deadline:
+            break
+    return False
+
+
+def _least(problem: Problem) -> Timeline:
+    return min(map(_bisect, _variants(problem)), key=lambda timeline: timeline.peak)
+
+
+def _bisect(problem: Problem) -> Timeline:
+    best = _start(problem)
+    too_low = _floor(problem) - 1
+    while best.peak - too_low > max(1, _RESOLUTION * best.peak):
+        budget = max(too_low + 1, math.isqrt(max(too_low, 1) * best.peak))
+        fresh = _start(problem)
+        if _fit(fresh, budget, tries=2):
+            best = fresh
+        elif not _fit(best, budget, tries=2):
+            too_low = budget
+    return best
+
+
+def _floor(problem: Problem) -> int:
+    """No schedule gets under an op's own inputs and outputs, beside what the caller holds."""
+    floor = returned = 0
+    for op in problem.ops:
+        returned += sum(problem.sizes[v] for v in op.outputs if problem.values[v].returned)
+        own = {v for v in op.inputs + op.outputs if not problem.values[v].returned}
+        floor = max(floor, returned + op.scratch + sum(problem.sizes[v] for v in own))
+    return floor
+
+
+def _sweep(timeline: Timeline, budget: int, bias: Bias) -> bool:
+    max_cost = MAX_EXTRA_FORWARDS * timeline.problem.forward_cost
+    max_steps = 2000 + 100 * timeline.width
+    return sweep(timeline, budget, max_cost=max_cost, max_steps=max_steps, bias=bias)
+
+
+def _allowance(timeline: Timeline) -> int:
+    """Steps to spend on trying again. Large problems need few: there, one choice matters little."""
+    return min(1000 * timeline.width, 60_000)
+
+
+def _prune(timeline: Timeline, budget: int) -> None:
+    """Remove the repeats that the budget does not need, dearest bytes first."""
+    problem = timeline.problem
+
+    def price_per_byte(time: int) -> tuple[float, int]:
+        op = time % timeline.width
+        size = sum(problem.sizes[value] for value in problem.ops[op].outputs)
+        return timeline.price[op] / max(size, 1), time
+
+    for time in sorted(timeline.repeats, key=price_per_byte, reverse=True):
+        mark = timeline.mark()
+        if _remove(timeline, time) and timeline.peak > budget:
+            timeline.undo(mark)
+
+
+def _remove(timeline: Timeline, time: int) -> bool:
+    """Remove a repeat, unless it is gone already or a ban needs it."""
+    if time not in timeline.repeats:
+        return False
+    mark = timeline.mark()
+    timeline.edit(remove=[time])
+    for value in timeline.problem.ops[time % timeline.width].outputs:
+        if timeline.problem.values[value].save_ban and timeline.is_saved(value):
+            timeline.undo(mark)
+            return False
+    return True
+
+
+def _improve(timeline: Timeline, budget: int) -> None:
+    """Undo a few evictions and sweep again with other preferences, for as long as that pays."""
+    _prune(timeline, budget)
+    rng = random.Random(0)
+    deadline = timeline.steps + _allowance(timeline)
+    idle_rounds = 0
+    while timeline.repeats and timeline.steps < deadline and idle_rounds < _PATIENCE:
+        mark, before = timeline.mark(), _score(timeline)
+        repeats = sorted(timeline.repeats)
+        weights = [timeline.price[time % timeline.width] + 1e-12 for time in repeats]
+        undone = rng.choices(repeats, weights, k=rng.choice((1, 1, 2, 4, 16)))
+        for time in undone:
+            _remove(timeline, time)
+        shunned = timeline.problem.ops[undone[0] % timeline.width].outputs
+        fits = _sweep(timeline, budget, _noisy(rng, shunned if rng.random() < 0.5 else ()))
+        if fits:
+            _prune(timeline, budget)
+        idle_rounds = 0 if fits and _score(timeline) < before else idle_rounds + 1
+        if not fits or _score(timeline) > before:
+            timeline.undo(mark)
+
+
+def _score(timeline: Timeline) -> tuple[float, int]:
+    """Summed afresh, so that rounding cannot tell equal plans apart."""
+    return math.fsum(timeline.price[t % timeline.width] for t in timeline.repeats), timeline.peak
+
+
+def _noisy(rng: random.Random, shunned: tuple[int, ...] = ()) -> Bias:
+    spread = rng.choice((0.1, 0.5, 2.0))
+    exact = rng.random() < 0.5  # bytes beyond the excess count for nothing
+    factors: dict[int, float] = dict.fromkeys(shunned, 1000.0)
+
+    def bias(value: int, eviction: Eviction, excess: int) -> float:
+        if value not in factors:
+            factors[value] = 1 + spread * rng.random()
+        gain = min(eviction.gain, excess) if exact else eviction.gain
+        return factors[value] * eviction.price / gain
+
+    return bias

@@ -1,0 +1,92 @@
+"""The single definition of a schedule's peak and cost, and of what makes one valid."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import accumulate
+
+from remat.plan.problem import Ban, Problem, Schedule
+
+
+@dataclass
+class Lifetime:
+    """One occurrence of a value. Steps are positions in the schedule."""
+
+    value: int
+    born: int
+    last_read: int
+    freed_after: int
+
+
+@dataclass(frozen=True)
+class Simulation:
+    lifetimes: list[Lifetime]
+    memory: list[int]  # bytes held while each step runs
+    added_cost: float  # of every occurrence but the first of each op
+    boundary: int  # the step at which forward has ended
+
+    @property
+    def peak(self) -> int:
+        return max(self.memory)
+
+    @property
+    def peak_step(self) -> int:
+        return self.memory.index(self.peak)
+
+    @property
+    def saved(self) -> set[int]:
+        """The values that forward makes and backward reads."""
+        return {life.value for life in self.lifetimes if life.born < self.boundary < life.last_read}
+
+    def live_at(self, step: int) -> list[int]:
+        return [life.value for life in self.lifetimes if life.born <= step <= life.freed_after]
+
+
+class InvalidScheduleError(AssertionError):
+    """A bug in the planner: no input should lead to one."""
+
+
+def simulate(problem: Problem, schedule: Schedule) -> Simulation:
+    """An op holds its inputs, outputs and scratch at once. A value is freed after its last use."""
+    lifetimes: list[Lifetime] = []
+    latest: dict[int, Lifetime] = {}
+    ran: set[int] = set()
+    added_cost = 0.0
+    for step, index in enumerate(schedule):
+        op, again = problem.ops[index], index in ran
+        ran.add(index)
+        added_cost += op.cost * again
+        for value in op.reads(again=again):
+            if value not in latest:
+                name = problem.values[value].name
+                raise InvalidScheduleError(f"{op.name} reads {name} before it is made")
+            latest[value].last_read = step
+            latest[value].freed_after = max(latest[value].freed_after, step)
+        for value in op.outputs:
+            with_caller = problem.values[value].returned and not again
+            latest[value] = Lifetime(value, step, step, len(schedule) - 1 if with_caller else step)
+            lifetimes.append(latest[value])
+
+    changes = [0] * (len(schedule) + 1)
+    for life in lifetimes:
+        changes[life.born] += problem.sizes[life.value]
+        changes[life.freed_after + 1] -= problem.sizes[life.value]
+    held = accumulate(changes[:-1])
+    memory = [live + problem.ops[i].scratch for live, i in zip(held, schedule, strict=True)]
+    return Simulation(lifetimes, memory, added_cost, schedule.index(problem.boundary))
+
+
+def check(problem: Problem, schedule: Schedule) -> Simulation:
+    """Simulate a schedule, and raise unless it runs the whole step and obeys every hard ban."""
+    runs = Counter(schedule)
+    if list(runs) != list(range(len(problem.ops))):
+        raise InvalidScheduleError("the first occurrences are not the problem's ops, in order")
+    for index, op in enumerate(problem.ops):
+        if runs[index] > 1 and (op.repeat_ban is Ban.HARD or index == problem.boundary):
+            raise InvalidScheduleError(f"{op.name} may run only once")
+    simulation = simulate(problem, schedule)
+    for value in simulation.saved:
+        if problem.values[value].save_ban is Ban.HARD:
+            raise InvalidScheduleError(f"{problem.values[value].name} may not be saved")
+    return simulation

@@ -1,0 +1,177 @@
+"""A schedule that is cheap to edit.
+
+Stage `s` runs any earlier ops again, in their order, and then op `s` for the first time. This is the
+form of Checkmate (Jain et al., 2020). An occurrence of op `i` in stage `s` has the time
+`s * len(ops) + i`, so adding or removing one moves no other.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from remat.plan.problem import Ban, Problem, Schedule
+from remat.plan.profile import Profile
+
+
+class Timeline:
+    def __init__(self, problem: Problem) -> None:
+        ops = problem.ops
+        self.problem = problem
+        self.width = width = len(ops)
+        self.boundary = problem.boundary * (width + 1)
+        self.producer = [problem.producers[value] for value in range(len(problem.values))]
+        self.replay_reads = [tuple(dict.fromkeys(op.reads(again=True))) for op in ops]
+        # One overruled preference outweighs any amount of time.
+        penalty = 10 * sum(op.cost for op in ops) + 1
+        self.price = [op.cost + penalty * (op.repeat_ban is Ban.SOFT) for op in ops]
+
+        self.runs = [[index * (width + 1)] for index in range(width)]  # sorted times, per op
+        self.reads: list[list[int]] = [[] for _ in problem.values]  # sorted times, per value
+        self.repeats: set[int] = set()
+        self.added_cost = self.added_price = 0.0
+        self.steps = 0  # work done so far, by which the search is bounded
+
+        self._scratch = [op.scratch for op in ops]
+        self._stages = [list(times) for times in self.runs]
+        self._allocated: defaultdict[int, int] = defaultdict(int)
+        self._freed: defaultdict[int, int] = defaultdict(int)
+        self._stale = set(range(width))
+        self._profile = Profile(width)
+        self._journal: list[tuple[Collection[int], Collection[int]]] = []
+        for (time,), op in zip(self.runs, ops, strict=True):
+            for value in dict.fromkeys(op.inputs):
+                self.reads[value].append(time)
+        self._account(range(len(problem.values)), 1)
+
+    def schedule(self) -> Schedule:
+        return tuple(time % self.width for stage in self._stages for time in stage)
+
+    def leave_room(self, room: int) -> None:
+        """Let the caller take `room` more bytes between the two passes."""
+        boundary = self.problem.boundary
+        self._scratch[boundary] = self.problem.ops[boundary].scratch + room
+        self._stale.add(boundary)
+
+    def stage(self, stage: int) -> list[int]:
+        return self._stages[stage]
+
+    def is_repeat(self, time: int) -> bool:
+        return time % (self.width + 1) != 0
+
+    def inputs_at(self, time: int) -> tuple[int, ...]:
+        index = time % self.width
+        return self.replay_reads[index] if self.is_repeat(time) else self.problem.ops[index].inputs
+
+    def lifetime(self, value: int, time: int) -> tuple[int, int]:
+        """When the occurrence of `value` that is current at `time` is made and last read."""
+        runs, reads = self.runs[self.producer[value]], self.reads[value]
+        following = bisect_right(runs, time)
+        born = runs[following - 1]
+        end = bisect_left(reads, runs[following]) if following < len(runs) else len(reads)
+        return born, max(reads[end - 1], born) if end else born
+
+    def is_with_caller(self, value: int, born: int) -> bool:
+        return self.problem.values[value].returned and not self.is_repeat(born)
+
+    def is_saved(self, value: int) -> bool:
+        made_in_forward = self.producer[value] < self.problem.boundary
+        return made_in_forward and self.lifetime(value, self.boundary)[1] > self.boundary
+
+    def next_read(self, value: int, time: int) -> int:
+        reads = self.reads[value]
+        return reads[bisect_left(reads, time)]
+
+    @property
+    def peak(self) -> int:
+        return self._fresh_profile().peak
+
+    def last_overrun(self, budget: int) -> tuple[int, int] | None:
+        """The last time at which more than `budget` is held, and by how much."""
+        found = self._fresh_profile().last_above(budget, self.width)
+        if found is None:
+            return None
+        stage, held = found
+        overrun = None
+        for time in self._stages[stage]:
+            held += self._allocated[time]
+            excess = held + self._scratch[time % self.width] - budget
+            if excess > 0:
+                overrun = time, excess
+            held -= self._freed[time]
+        return overrun
+
+    def edit(self, add: Collection[int] = (), remove: Collection[int] = ()) -> None:
+        """Add and remove repeats, then remove those that are no longer read."""
+        while add or remove:
+            self._journal.append((add, remove))
+            self._apply(add, remove)
+            suspects = {self._run_before(time % self.width, time) for time in add}
+            suspects.update(
+                self._run_before(self.producer[value], time)
+                for time in remove
+                for value in self.replay_reads[time % self.width]
+            )
+            add, remove = (), [time for time in suspects if self._is_unread_repeat(time)]
+
+    def mark(self) -> int:
+        return len(self._journal)
+
+    def undo(self, mark: int) -> None:
+        while len(self._journal) > mark:
+            add, remove = self._journal.pop()
+            self._apply(remove, add)
+
+    def _run_before(self, op: int, time: int) -> int:
+        runs = self.runs[op]
+        return runs[bisect_left(runs, time) - 1]
+
+    def _is_unread_repeat(self, time: int) -> bool:
+        outputs = self.problem.ops[time % self.width].outputs
+        return self.is_repeat(time) and all(self.lifetime(v, time)[1] == time for v in outputs)
+
+    def _apply(self, add: Collection[int], remove: Collection[int]) -> None:
+        ops, width = self.problem.ops, self.width
+        self.steps += len(add) + len(remove)
+        touched: set[int] = set()
+        for time in (*add, *remove):
+            touched.update(self.replay_reads[time % width], ops[time % width].outputs)
+        self._account(touched, -1)
+        for times, sign, change in ((remove, -1, list.remove), (add, 1, insort)):
+            for time in times:
+                stage, op = divmod(time, width)
+                change(self.runs[op], time)
+                change(self._stages[stage], time)
+                for value in self.replay_reads[op]:
+                    change(self.reads[value], time)
+                self.added_cost += sign * ops[op].cost
+                self.added_price += sign * self.price[op]
+                self._stale.add(stage)
+        self.repeats.difference_update(remove)
+        self.repeats.update(add)
+        self._account(touched, 1)
+
+    def _account(self, values: Iterable[int], sign: int) -> None:
+        for value in values:
+            size = sign * self.problem.sizes[value]
+            for born in self.runs[self.producer[value]]:
+                self._allocated[born] += size
+                self._stale.add(born // self.width)
+                if not self.is_with_caller(value, born):
+                    last_read = self.lifetime(value, born)[1]
+                    self._freed[last_read] += size
+                    self._stale.add(last_read // self.width)
+
+    def _fresh_profile(self) -> Profile:
+        summaries = {}
+        for stage in self._stale:
+            held = rise = 0
+            for time in self._stages[stage]:
+                held += self._allocated[time]
+                rise = max(rise, held + self._scratch[time % self.width])
+                held -= self._freed[time]
+            summaries[stage] = held, rise
+        self._profile.update(summaries)
+        self._stale.clear()
+        return self._profile

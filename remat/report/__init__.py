@@ -1,0 +1,1 @@
+"""What remat tells the user about its plans."""

@@ -1,0 +1,51 @@
+"""The data in a report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """A tensor of forward that backward needs."""
+
+    name: str
+    op: str
+    module: str
+    source: str
+    bytes: int
+    action: Literal["saved", "recomputed"]
+    recomputes: (
+        int  # a saved tensor may be freed after its first use, and recomputed for a later one
+    )
+    reason: str
+
+
+@dataclass(frozen=True)
+class Holding:
+    what: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    compiler: str
+    budget_bytes: int | None
+    peak_bytes: int
+    baseline_peak_bytes: int
+    added_compute: float  # as a share of the step
+    planning_seconds: float
+    loss_room_bytes: int  # of the budget, left for a loss that is computed outside the graph
+    tensors: tuple[TensorReport, ...]
+    at_peak: tuple[Holding, ...]
+    caveats: tuple[str, ...]  # ways in which the step may yet exceed its budget
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> GraphReport:
+        nested = {
+            "tensors": tuple(TensorReport(**tensor) for tensor in fields["tensors"]),
+            "at_peak": tuple(Holding(**holding) for holding in fields["at_peak"]),
+            "caveats": tuple(fields["caveats"]),
+        }
+        return cls(**{**fields, **nested})

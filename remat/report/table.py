@@ -1,0 +1,80 @@
+"""A graph's report as text."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from remat.plan.budget import format_bytes
+from remat.report.records import GraphReport, TensorReport
+
+_HEADER = ("module", "op", "action", "count", "size", "reason", "source")
+_RIGHT_ALIGNED = {"count", "size"}
+
+
+def render(title: str, graph: GraphReport) -> str:
+    budget = "" if graph.budget_bytes is None else f", budget {format_bytes(graph.budget_bytes)}"
+    totals = {
+        action: format_bytes(sum(t.bytes for t in graph.tensors if t.action == action))
+        for action in ("saved", "recomputed")
+    }
+    lines = [
+        f"{title} ({graph.compiler}): peak {format_bytes(graph.peak_bytes)}, "
+        f"baseline {format_bytes(graph.baseline_peak_bytes)}{budget}",
+        f"saves {totals['saved']}, recomputes {totals['recomputed']}, "
+        f"adds {graph.added_compute:.0%} compute",
+    ]
+    if graph.loss_room_bytes:
+        lines.append(f"leaves {format_bytes(graph.loss_room_bytes)} for a loss outside the graph")
+    lines += [f"note: {caveat}" for caveat in graph.caveats]
+    if graph.tensors:
+        lines += ["", *_columns([_HEADER, *_rows(graph.tensors)])]
+    return "\n".join(lines)
+
+
+def _rows(tensors: Sequence[TensorReport]) -> list[tuple[str, ...]]:
+    """Numbered modules that are treated alike share a row."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        action = tensor.action if tensor.recomputes < 2 else f"{tensor.action} x{tensor.recomputes}"
+        if tensor.action == "saved" and tensor.recomputes:
+            action = f"saved, recomputed x{tensor.recomputes}"
+        op = tensor.op.removeprefix("aten.").removesuffix(".default") or tensor.name
+        family = tuple(re.split(r"(?<![^.])\d+(?![^.])", tensor.module, maxsplit=1))
+        groups[family, op, action, tensor.reason, PurePath(tensor.source).name].append(tensor)
+    return [
+        (
+            _modules(group),
+            op,
+            action,
+            str(len(group)),
+            format_bytes(sum(t.bytes for t in group)),
+            *rest,
+        )
+        for (_, op, action, *rest), group in groups.items()
+    ]
+
+
+def _modules(group: Sequence[TensorReport]) -> str:
+    """`h.0.mlp`, `h.1.mlp` and `h.3.mlp` become `h.{0-1,3}.mlp`."""
+    paths = [path.split(".") for path in dict.fromkeys(tensor.module for tensor in group)]
+    if len(paths) == 1:
+        return group[0].module or "-"
+    position = next(i for i, part in enumerate(paths[0]) if part.isdecimal())
+    numbers = {int(path[position]) for path in paths}
+    firsts = sorted(n for n in numbers if n - 1 not in numbers)
+    lasts = sorted(n for n in numbers if n + 1 not in numbers)
+    spans = [f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
+    return ".".join([*paths[0][:position], "{" + ",".join(spans) + "}", *paths[0][position + 1 :]])
+
+
+def _columns(rows: list[tuple[str, ...]]) -> list[str]:
+    printable = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*printable, strict=True)]
+    aligns = [">" if name in _RIGHT_ALIGNED else "<" for name in _HEADER]
+    return [
+        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)).rstrip()
+        for row in printable
+    ]

@@ -1,0 +1,204 @@
+"""Budgets, against what the allocator really holds."""
+
+import pickle
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import remat
+from remat import policies
+from remat.backend.inductor.rounds import Outcome, Rounds
+from remat.plan.budget import Bytes, Least, Share
+from tests.support import (
+    Stack,
+    both_compilers,
+    measured_peak,
+    needs_cuda,
+    ops_in_backward,
+)
+
+
+class ConvNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            *(
+                m
+                for _ in range(6)
+                for m in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
+            )
+        )
+
+    def forward(self, x):
+        return self.layers(x).mean()
+
+
+class TiedLanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(256, 32)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(32, 2, 128, batch_first=True) for _ in range(3)
+        )
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for layer in self.layers:
+            x = layer(x)
+        return F.cross_entropy((x @ self.embed.weight.t()).flatten(0, 1), ids.flatten())
+
+
+WORKLOADS = {
+    "mlp": lambda: (Stack(dropout=0.1), torch.randn(1024, 16)),
+    "convolutions": lambda: (ConvNet(), torch.randn(8, 8, 32, 32)),
+    "transformer": lambda: (TiedLanguageModel(), torch.randint(256, (8, 64))),
+}
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_a_lower_budget_gives_a_lower_peak_and_is_well_used(workload):
+    model, x = WORKLOADS[workload]()
+    plain, _ = measured_peak(model, x)
+    peaks = [plain]
+    for share in (0.8, 0.6):
+        peak, report = measured_peak(model, x, budget=int(share * plain))
+        assert 0.8 * share * plain <= peak <= report.peak_bytes <= share * plain
+        peaks.append(peak)
+    peaks.append(measured_peak(model, x, budget="min")[0])
+    assert peaks == sorted(peaks, reverse=True)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_inductors_peak_is_within_budget_and_as_reported(workload):
+    peak, report = measured_peak(*WORKLOADS[workload](), budget=0.7, compiler="inductor")
+    budget = report.graphs[0].budget_bytes
+    assert budget == int(0.7 * report.baseline_peak_bytes)
+    assert 0.8 * budget <= peak <= report.peak_bytes <= min(budget, peak + 8192)
+
+
+@both_compilers
+def test_an_unreachable_budget_names_a_reachable_one(compiler):
+    model, x = Stack(depth=3), torch.randn(1024, 16)
+    with (
+        torch._dynamo.config.patch(suppress_errors=True),
+        pytest.raises(remat.BudgetError) as caught,
+    ):
+        measured_peak(model, x, budget="10KiB", compiler=compiler)
+    least = caught.value.least_bytes
+    assert "no plan fits in 10.0 KiB; the least reachable peak is " in str(caught.value)
+    assert "blocks." in str(caught.value)
+    assert "Raise the budget" in str(caught.value)
+    assert pickle.loads(pickle.dumps(caught.value)).least_bytes == least
+    assert 0.98 * least <= measured_peak(model, x, budget=least, compiler=compiler)[0] <= least
+
+
+@pytest.mark.parametrize("loss", [lambda y: y.square().mean(), lambda y: y.log_softmax(-1).sum()])
+def test_a_loss_outside_the_graph_is_within_budget(loss):
+    model = nn.Sequential(*(m for _ in range(16) for m in (nn.Linear(16, 16), nn.Tanh())))
+    budget = 11 * 2048 * 16 * 4
+    assert (
+        0.8 * budget
+        <= measured_peak(model, torch.randn(2048, 16), loss, budget=budget)[0]
+        <= budget
+    )
+
+
+def test_a_budget_with_no_room_for_an_outside_loss_warns():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 256))
+    with pytest.warns(UserWarning, match="computed outside the graph"):
+        measured_peak(model, torch.randn(1024, 4), torch.sum, budget="2.5MiB")
+
+
+def test_a_budget_overrules_prefer_and_says_so():
+    model, x = Stack(), torch.randn(1024, 16)
+    peak, report = measured_peak(model, x, policy=policies.save_everything(), budget=0.5)
+    assert peak <= 0.5 * report.baseline_peak_bytes
+    assert "the budget overruled PREFER_SAVE" in str(report)
+
+
+def test_a_budget_keeps_to_prefer_while_it_can():
+    ran = ops_in_backward(
+        Stack(), torch.randn(1024, 16), policy=policies.save_matmuls(), budget=0.7
+    )
+    assert ran["addmm"] == 0 < ran["gelu"]
+
+
+def test_a_budget_never_overrules_must():
+    policy = policies.save_everything(must=True)
+    with pytest.raises(remat.BudgetError, match="MUST answers to PREFER"):
+        measured_peak(Stack(), torch.randn(1024, 16), policy=policy, budget=0.5)
+
+
+def test_a_graph_break_warns():
+    def broken(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos().sum()
+
+    compiled = torch.compile(broken, backend=remat.remat_backend(budget="1GiB", compiler="aten"))
+    with pytest.warns(UserWarning, match="several graphs"):
+        compiled(torch.randn(4, requires_grad=True))
+
+
+def test_blocks_that_share_a_graph_warn():
+    model, backend = Stack(depth=2), remat.remat_backend(budget="1GiB", compiler="aten")
+    for block in model.blocks:
+        block.compile(backend=backend)
+    with pytest.warns(UserWarning, match="one graph several times"):
+        model(torch.randn(4, 16, requires_grad=True))
+
+
+def test_an_ordinary_loop_does_not_warn_until_its_shapes_change():
+    compiled = torch.compile(
+        Stack(depth=1), backend=remat.remat_backend(budget="1GiB", compiler="aten")
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "remat")
+        for _ in range(3):
+            loss = compiled(torch.randn(4, 16))
+            loss.backward()
+    with pytest.warns(UserWarning, match="changing shapes"):
+        compiled(torch.randn(6, 16)).backward()
+
+
+def test_an_overrun_lowers_the_target_by_the_simulations_error():
+    rounds = Rounds(Bytes(1000))
+    assert not rounds.accepts(Outcome(simulated=990, real=1090, costs_time=True))
+    assert rounds.target == Bytes(895)
+    assert rounds.accepts(Outcome(simulated=890, real=990, costs_time=True))
+
+
+def test_a_plan_that_wastes_its_budget_is_kept_if_a_larger_one_overruns():
+    rounds, small = Rounds(Bytes(1000)), Outcome(simulated=1000, real=800, costs_time=True)
+    assert not rounds.accepts(small)
+    assert not rounds.accepts(Outcome(simulated=1190, real=1100, costs_time=True))
+    assert rounds.target == Bytes(1000)
+    assert rounds.accepts(small)
+
+
+def test_rounds_that_keep_overrunning_end_at_the_smallest_plan():
+    rounds = Rounds(Share(0.5))
+    assert not rounds.accepts(Outcome(2000, 2000, costs_time=False))
+    for _ in range(5):
+        outcome = Outcome(rounds.target.count, 1001, costs_time=True)
+        assert not rounds.is_hopeless(outcome)
+        assert not rounds.accepts(outcome)
+    assert rounds.target == Least()
+    assert rounds.is_hopeless(outcome)
+
+
+@needs_cuda
+@both_compilers
+def test_a_budget_holds_on_cuda(compiler):
+    model, x = Stack(width=256, dropout=0.1).cuda(), torch.randn(16384, 256, device="cuda")
+    backend = remat.remat_backend(budget=0.5, compiler=compiler)
+    compiled = torch.compile(model, backend=backend)
+    compiled(x).backward()
+    model.zero_grad()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    compiled(x).backward()
+    assert torch.cuda.max_memory_allocated() - before <= backend.report().graphs[0].budget_bytes

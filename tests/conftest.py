@@ -1,0 +1,9 @@
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _fresh_torch():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    torch.compiler.reset()

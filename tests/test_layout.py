@@ -1,0 +1,50 @@
+"""Imports point one way, and importing remat costs and changes little."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "remat"
+MAY_IMPORT = {
+    "_torch": set(),
+    "plan": set(),
+    "policy": {"_torch", "errors"},
+    "report": {"plan"},
+    "eager": {"_torch", "errors", "policy"},
+    "graph": {"_torch", "errors", "plan", "policy", "report"},
+    "backend": {"_torch", "errors", "plan", "policy", "report", "graph"},
+}
+
+
+def imports(folder):
+    for file in (PACKAGE / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.split(".") for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_a_layer_imports_only_those_below_it(layer):
+    assert {path[1] for path in imports(layer) if path[0] == "remat"} <= {layer, *MAY_IMPORT[layer]}
+
+
+def test_the_planner_imports_no_torch():
+    assert "torch" not in {path[0] for path in imports("plan")}
+
+
+@pytest.mark.parametrize("layer", sorted(MAY_IMPORT.keys() - {"_torch"}))
+def test_private_torch_imports_stay_in_one_place(layer):
+    from_torch = [path for path in imports(layer) if path[0] == "torch"]
+    assert not [path for path in from_torch if any(part.startswith("_") for part in path)]
+
+
+def test_importing_remat_does_not_load_the_compiler():
+    program = (
+        "import sys, remat; sys.exit('torch._dynamo' in sys.modules or 'sympy' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
