@@ -12,7 +12,7 @@ MAY_IMPORT = {
     "_torch": set(),
     "plan": set(),
     "policy": {"_torch", "errors"},
-    "report": {"plan"},
+    "report": {"_torch", "plan"},
     "eager": {"_torch", "errors", "policy"},
     "graph": {"_torch", "errors", "plan", "policy", "report"},
     "backend": {"_torch", "errors", "plan", "policy", "report", "graph"},

@@ -33,7 +33,7 @@ def is_view_op(op: object) -> bool:
 
 def storage_id(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share memory, while one of them lives."""
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
 def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:

@@ -50,7 +50,7 @@ class LimitWatch:
         )
         if node is not None:
             self._awaiting_backward = weakref.ref(node)
-            node.register_prehook(self._backward_ran)  # type: ignore[attr-defined]
+            node.register_prehook(self._backward_ran)
 
     def _backward_ran(self, gradients: Any) -> None:
         self._awaiting_backward = None

@@ -24,6 +24,7 @@ from remat._torch import (
 )
 from remat.backend.paths import Paths
 from remat.backend.regions import Region, dissolve_regions
+from remat.graph.nodes import subgraphs
 from remat.graph.origins import SITE_KEY, Origin, Site, source_line
 from remat.policy.answers import (
     CheckpointPolicy,
@@ -59,7 +60,7 @@ def survey(
             region=around[0].number if around else None,
             answer=CheckpointPolicy.PREFER_RECOMPUTE if around else None,
         )
-        _tag(gm, node, len(sites))
+        _tag(node, len(sites))
         sites[node] = Site(origin, [])
 
     policies = [policy, *dict.fromkeys(r.policy for around in regions.values() for r in around)]
@@ -80,11 +81,11 @@ def _may_need_gradients(gm: fx.GraphModule) -> bool:
     return any(getattr(value, "requires_grad", False) for value in tree_leaves(list(made)))
 
 
-def _tag(gm: fx.GraphModule, node: fx.Node, site: int) -> None:
-    bodies = [getattr(gm, str(a.target), None) for a in node.all_input_nodes if a.op == "get_attr"]
-    graphs = [m.graph for b in bodies if isinstance(b, fx.GraphModule) for m in b.modules()]
-    for each in (node, *(inner for graph in graphs for inner in graph.nodes)):
-        each.meta["custom"] = {**each.meta.get("custom", {}), SITE_KEY: site}
+def _tag(node: fx.Node, site: int) -> None:
+    node.meta["custom"] = {**node.meta.get("custom", {}), SITE_KEY: site}
+    for body in subgraphs(node):
+        for inner in body.nodes:
+            _tag(inner, site)
 
 
 class _Surveyor(fx.Interpreter):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from pathlib import PurePath
 
 from torch import fx
 
@@ -17,7 +18,13 @@ from remat.policy.answers import MUSTS, OFFLOADS, RECOMPUTES, RUNS_ONCE, Checkpo
 from remat.report.records import GraphReport, Holding, TensorReport
 
 _LARGEST_SHOWN = 4
-_GRADIENTS, _OUTPUTS, _TANGENTS = "gradients", "outputs, which the caller holds", "their gradients"
+_GROUPS = _GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
+    "gradients",
+    "outputs, which the caller holds",
+    "gradients of the outputs",
+    "scratch space",
+    "other tensors",
+)
 
 
 def describe(plan: Plan, compiler: str) -> GraphReport:
@@ -122,26 +129,29 @@ def _why_recomputed(plan: Plan, node: fx.Node) -> str:
 
 def _at_peak(plan: Plan) -> list[Holding]:
     """What is held at the peak, largest first. The parts add up to the simulated peak."""
-    problem, step, moment = plan.problem, plan.lowered.step, plan.simulation.peak_step
-    groups: Counter[str] = Counter()
-    others: Counter[str] = Counter()
-    for value in plan.simulation.live_at(moment):
-        node, size = plan.lowered.sources[value], problem.sizes[value]
-        if node is None:
-            groups["other tensors"] += size
-        elif aot.is_tangent(node):
-            groups[_TANGENTS] += size
-        elif problem.values[value].returned:
-            groups[_OUTPUTS if node in step.forward else _GRADIENTS] += size
-        else:
-            origin = step.origins[node]
-            what = origin.name or origin.op or node.name
-            label = what if node in step.forward else f"{what} (backward)"
-            others[" ".join(filter(None, (label, origin.module, origin.source)))] += size
-    groups["scratch space"] += problem.ops[plan.schedule[moment]].scratch
-    groups.update(dict(others.most_common(_LARGEST_SHOWN)))
-    groups["other tensors"] += sum(size for _, size in others.most_common()[_LARGEST_SHOWN:])
-    return [Holding(what, size) for what, size in groups.most_common() if size]
+    problem, simulation = plan.problem, plan.simulation
+    op = problem.ops[plan.schedule[simulation.peak_step]]
+    held = Counter({_SCRATCH: op.scratch})
+    for value in simulation.live_at(simulation.peak_step):
+        held[_label(plan, value)] += problem.sizes[value]
+    if overwritten := held.total() - simulation.peak:
+        held[_label(plan, op.outputs[0])] -= overwritten
+    tensors = [what for what, _ in held.most_common() if what not in _GROUPS]
+    held[_OTHERS] += sum(held.pop(what) for what in tensors[_LARGEST_SHOWN:])
+    return [Holding(what, size) for what, size in held.most_common() if size]
+
+
+def _label(plan: Plan, value: int) -> str:
+    node, step = plan.lowered.sources[value], plan.lowered.step
+    if node is None:
+        return _OTHERS
+    if aot.is_tangent(node):
+        return _TANGENTS
+    if plan.problem.values[value].returned:
+        return _OUTPUTS if node in step.forward else _GRADIENTS
+    origin = step.origins[node]
+    what = (origin.name or origin.op or node.name) + ("" if node in step.forward else " (backward)")
+    return "  ".join(filter(None, (what, origin.module, PurePath(origin.source).name)))
 
 
 def _caveats(plan: Plan) -> list[str]:

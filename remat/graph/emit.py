@@ -46,11 +46,10 @@ def emit(
     # An output that only backward computes stands for the input that backward mutates.
     late = writer.results([r for r in results[:num_fwd_outputs] if r in lowered.step.needs_tangent])
     outputs = [late.pop(0) if output is _LATE else output for output in outputs]
-    output = writer.graph.output(outputs + writer.results(results[num_fwd_outputs:]))
-    output.meta.update(lowered.step.graph.output_node().meta)
-    return aot.split(
-        fx.GraphModule(joint, writer.graph), writer.saved(), num_fwd_outputs, static_inputs
-    )
+    gradients = writer.results(results[num_fwd_outputs:])
+    writer.graph.output(outputs + gradients).meta.update(lowered.step.graph.output_node().meta)
+    written = fx.GraphModule(joint, writer.graph)
+    return aot.split(written, writer.saved(gradients), num_fwd_outputs, static_inputs)
 
 
 _LATE = object()
@@ -125,8 +124,7 @@ class _Writer:
         found = {node: lookup(node) for node in ready}
         return [found.get(r, _LATE) if isinstance(r, fx.Node) else r for r in results]
 
-    def saved(self) -> list[fx.Node]:
-        gradients = self.graph.output_node().args[0][-len(self.lowered.step.gradients) :]  # type: ignore[index]
+    def saved(self, gradients: list[Any]) -> list[fx.Node]:
         read = {arg for node in self._in_backward for arg in node.all_input_nodes}
         read.update(gradients)
         return [n for n in self.graph.nodes if n in read and n not in self._in_backward]
@@ -161,8 +159,8 @@ class _Writer:
         meta = {key: value for key, value in node.meta.items() if key != "eager_input_vals"}
         name = self._name(node)
         if node in self._rng_states:
-            args = (self._rng_states[node], node.target, *args)
-            return self._call(aot.run_with_rng_state, args, kwargs, name, meta)
+            replay = (self._rng_states[node], node.target, *args)
+            return self._call(aot.run_with_rng_state, replay, kwargs, name, meta)
         with nodes.tensors(node)[0].fake_mode:  # type: ignore[attr-defined]
             size = CPU_RNG_STATE_BYTES if self.lowered.step.device.type == "cpu" else 16
             state = torch.empty(size, dtype=torch.uint8, device="cpu")

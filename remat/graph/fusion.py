@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+import torch
 from torch import fx
 
 from remat.graph import nodes
@@ -18,6 +19,7 @@ from remat.policy.answers import RECOMPUTES
 _MAX_BODY = 48  # nodes inlined into one
 _LEAN = 1.25  # inlining may keep this many times a node's own bytes alive
 _LEAN_FOR_ONE_READER = 2.25
+_RESHAPES = {"aten::view", "aten::_unsafe_view", "aten::unsqueeze", "prims::convert_element_type"}
 
 
 class Kind(Enum):
@@ -36,6 +38,29 @@ class Fusion:
         if nodes.is_view(node) or nodes.is_arithmetic(node) or node.op == "get_attr":
             return True
         return node in (self.rederived if backward and node in step.forward else self.inlined)
+
+    def in_place_bytes(
+        self, node: fx.Node, body: Sequence[fx.Node], leaves: Sequence[fx.Node]
+    ) -> int:
+        """A pointwise kernel can write over an input like its output that it reads in order."""
+        if self.kind(node) is not Kind.POINTWISE:
+            return 0
+        shuffled: set[fx.Node] = set()
+        for inner in reversed((*body, node)):
+            if inner in shuffled or not _keeps_order(inner):
+                shuffled.update(inner.all_input_nodes)
+        twins = (leaf for leaf in leaves if _footprint(leaf) == _footprint(node))
+        usable = any(leaf.op == "call_function" and leaf not in shuffled for leaf in twins)
+        return nodes.nbytes(node) if usable else 0
+
+
+def _keeps_order(node: fx.Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    return nodes.op_name(node) in _RESHAPES or torch.Tag.pointwise in tags
+
+
+def _footprint(node: fx.Node) -> tuple[int, list[torch.dtype]]:
+    return nodes.nbytes(node), [tensor.dtype for tensor in nodes.tensors(node)]
 
 
 def fuse(step: Step, kind: Callable[[fx.Node], Kind]) -> Fusion:

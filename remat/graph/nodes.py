@@ -111,7 +111,8 @@ def parts(node: fx.Node) -> Iterator[fx.Node]:
 
 def readers(node: fx.Node) -> list[fx.Node]:
     """The nodes that read a node's memory, directly or through views."""
-    found, pending = [], [node]
+    found: list[fx.Node] = []
+    pending = [node]
     while pending:
         for user in pending.pop().users:
             (pending if is_view(user) else found).append(user)

@@ -116,6 +116,8 @@ def _precedence(origin: Origin) -> tuple[bool, bool, bool]:
 
 
 def _traced_op(node: fx.Node) -> str:
+    if node.target is torch.ops.higher_order.with_effects:
+        return str(node.args[1])
     return str(node.meta.get("original_aten") or node.target)
 
 

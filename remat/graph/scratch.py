@@ -57,9 +57,9 @@ class Spec:
 class Call:
     """An op with its tensors replaced by specs. Equal calls need the same resources."""
 
-    def __init__(self, op: OpOverload, args: Any, kwargs: Any, device: torch.device) -> None:
+    def __init__(self, op: OpOverload, operands: Any, device: torch.device) -> None:
         self.op, self.device = op, device
-        self.operands = tree_map_only(torch.Tensor, Spec.of, tree_map(aot.concrete, (args, kwargs)))
+        self.operands = tree_map_only(torch.Tensor, Spec.of, tree_map(aot.concrete, operands))
         self._key = op, repr(self.operands), device, torch.get_num_threads()
 
     def __hash__(self) -> int:
@@ -109,7 +109,7 @@ def call_of(node: fx.Node, device: torch.device, operands: Any = None) -> Call |
     given = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, torch.Tensor)]
     if any(tensor.layout is not torch.strided for tensor in given):
         return None
-    call = Call(op, *operands, device)
+    call = Call(op, operands, device)
     return call if call.operand_bytes + nodes.nbytes(node) < _free_bytes(device) // 2 else None
 
 

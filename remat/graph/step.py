@@ -118,10 +118,26 @@ def _merge_duplicates(graph: fx.Graph, origins: Origins) -> None:
         policy = (
             None if nodes.is_view(node) or not origin.answer else (origin.answer, origin.region)
         )
-        twin = seen.setdefault((node.target, repr((node.args, node.kwargs)), policy), node)
+        key = node.target, repr((node.args, node.kwargs)), policy
+        twin = (
+            nodes.first_input(node) if _is_idle_copy(node, origins) else seen.setdefault(key, node)
+        )
         if twin is not node:
             node.replace_all_uses_with(twin)
             graph.erase_node(node)
+
+
+def _is_idle_copy(node: fx.Node, origins: Origins) -> bool:
+    """Tracing puts a clone where eager code returns its input, as dropout does when it is off."""
+    if node.target is not aten.clone.default or origins[node].answer is not None:
+        return False
+    source = nodes.first_input(node)
+    layouts = [
+        (repr(t.stride()), repr(nodes.storage_bytes(t)))
+        for n in (node, source)
+        for t in nodes.tensors(n)
+    ]
+    return nodes.base_of(source).op == "call_function" and layouts[0] == layouts[1]
 
 
 def _release_region_outputs(step: Step) -> None:

@@ -44,6 +44,7 @@ class Op:
     scratch: int = 0  # bytes held only while it runs
     repeat_ban: Ban = Ban.NONE
     replay_inputs: tuple[int, ...] = ()  # read by later occurrences only, such as an RNG state
+    in_place: int = 0  # bytes of its outputs that may overwrite inputs that die with it
 
     def reads(self, *, again: bool) -> tuple[int, ...]:
         return self.inputs + self.replay_inputs if again else self.inputs

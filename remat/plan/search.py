@@ -102,7 +102,7 @@ def _floor(problem: Problem) -> int:
     for op in problem.ops:
         returned += sum(problem.sizes[v] for v in op.outputs if problem.values[v].returned)
         own = {v for v in op.inputs + op.outputs if not problem.values[v].returned}
-        floor = max(floor, returned + op.scratch + sum(problem.sizes[v] for v in own))
+        floor = max(floor, returned + op.scratch - op.in_place + sum(problem.sizes[v] for v in own))
     return floor
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate
 
 from remat.plan.problem import Ban, Problem, Schedule
 
@@ -68,12 +67,15 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
             latest[value] = Lifetime(value, step, step, len(schedule) - 1 if with_caller else step)
             lifetimes.append(latest[value])
 
-    changes = [0] * (len(schedule) + 1)
+    allocated, freed = [0] * len(schedule), [0] * len(schedule)
     for life in lifetimes:
-        changes[life.born] += problem.sizes[life.value]
-        changes[life.freed_after + 1] -= problem.sizes[life.value]
-    held = accumulate(changes[:-1])
-    memory = [live + problem.ops[i].scratch for live, i in zip(held, schedule, strict=True)]
+        allocated[life.born] += problem.sizes[life.value]
+        freed[life.freed_after] += problem.sizes[life.value]
+    memory, held = [], 0
+    for index, made, dying in zip(schedule, allocated, freed, strict=True):
+        op = problem.ops[index]
+        memory.append(held + made + op.scratch - min(op.in_place, dying))
+        held += made - dying
     return Simulation(lifetimes, memory, added_cost, schedule.index(problem.boundary))
 
 

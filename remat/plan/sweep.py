@@ -51,10 +51,7 @@ def _relieve(
         style, may_overrun = _ATTEMPTS[attempt]
         rival = max(rank, queue.best_rank(may_overrun))
         eviction = evict(timeline, value, time, style, 2 * rival)
-        if isinstance(eviction, Eviction):
-            rank = bias(value, eviction, excess)
-        else:
-            rank = eviction
+        rank = bias(value, eviction, excess) if isinstance(eviction, Eviction) else eviction
         if rival < rank < math.inf:
             queue.push(value, attempt, rank)
             continue

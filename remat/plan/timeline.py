@@ -95,11 +95,10 @@ class Timeline:
         stage, held = found
         overrun = None
         for time in self._stages[stage]:
-            held += self._allocated[time]
-            excess = held + self._scratch[time % self.width] - budget
+            excess = held + self._rise(time) - budget
             if excess > 0:
                 overrun = time, excess
-            held -= self._freed[time]
+            held += self._allocated[time] - self._freed[time]
         return overrun
 
     def edit(self, add: Collection[int] = (), remove: Collection[int] = ()) -> None:
@@ -163,14 +162,19 @@ class Timeline:
                     self._freed[last_read] += size
                     self._stale.add(last_read // self.width)
 
+    def _rise(self, time: int) -> int:
+        op = time % self.width
+        in_place = self.problem.ops[op].in_place
+        reused = in_place and min(in_place, self._freed[time])
+        return self._allocated[time] + self._scratch[op] - reused
+
     def _fresh_profile(self) -> Profile:
         summaries = {}
         for stage in self._stale:
             held = rise = 0
             for time in self._stages[stage]:
-                held += self._allocated[time]
-                rise = max(rise, held + self._scratch[time % self.width])
-                held -= self._freed[time]
+                rise = max(rise, held + self._rise(time))
+                held += self._allocated[time] - self._freed[time]
             summaries[stage] = held, rise
         self._profile.update(summaries)
         self._stale.clear()

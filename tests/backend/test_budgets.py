@@ -202,3 +202,12 @@ def test_a_budget_holds_on_cuda(compiler):
     before = torch.cuda.memory_allocated()
     compiled(x).backward()
     assert torch.cuda.max_memory_allocated() - before <= backend.report().graphs[0].budget_bytes
+
+
+def test_with_no_budget_inductor_still_writes_over_what_it_saved():
+    class Head(nn.Linear):
+        def forward(self, x):
+            return F.cross_entropy(super().forward(x), torch.zeros(len(x), dtype=torch.long))
+
+    logits = 256 * 1024 * 4
+    assert measured_peak(Head(4, 1024), torch.randn(256, 4), compiler="inductor")[0] < 1.1 * logits

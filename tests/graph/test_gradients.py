@@ -217,9 +217,7 @@ def test_backward_sees_the_numbers_that_inductor_drew():
 @both_compilers
 def test_a_second_backward_with_retain_graph(compiler):
     model, x = Stack(depth=2, width=D), torch.randn(16, D)
-    backend = remat.remat_backend(
-        policies.save_matmuls() | policies.save_nothing(), compiler=compiler
-    )
+    backend = remat.remat_backend(policies.recompute_modules("blocks.0"), compiler=compiler)
     loss = torch.compile(model, backend=backend)(x)
     expected = torch.autograd.grad(model(x), model.parameters())
     for _ in range(2):

@@ -21,14 +21,15 @@ def test_the_table_groups_blocks_and_gives_reasons():
         "*.up", must=True
     )
     assert_expected_inline(
-        re.sub(r"py:\d+", "py:N", str(report_of(Stack(depth=4), policy))), """\
+        re.sub(r"py:\d+", "py:N", str(report_of(Stack(depth=4), policy))),
+        """\
 remat (aten): peak 644.1 KiB, baseline 644.1 KiB
 saves 576.0 KiB, recomputes 0 B, adds 0% compute
 
 module             op          action  count       size  reason                   source
 blocks.{0-3}.up    addmm       saved       4  256.0 KiB  policy: MUST_SAVE        support.py:N
 blocks.{0-3}.drop  clone       saved       4  256.0 KiB  faster than recomputing  support.py:N
-blocks.{0-3}       add.Tensor  saved       4   64.0 KiB  faster than recomputing  support.py:N"""
+blocks.{0-3}       add.Tensor  saved       4   64.0 KiB  faster than recomputing  support.py:N""",
     )
 
 

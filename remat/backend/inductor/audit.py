@@ -13,12 +13,13 @@ import torch
 from torch import fx
 
 from remat._torch import aot, tree_leaves, tree_map
-from remat._torch.inductor import V, ir, wrapper
+from remat._torch.inductor import V, buffer_bytes, concrete, ir, wrapper
 from remat.graph import nodes
 from remat.graph.lower import CPU_RNG_STATE_BYTES
 from remat.graph.scratch import Spec, scratch_bytes
 
 _MARKER = "# remat footprint: "
+_FREES = (wrapper.FreeLine, wrapper.FreeIfNotReusedLine)
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _reuse_only_below_the_peak(lines: list[Any], ledger: _Ledger) -> None:
         return should_reuse
 
     for line in lines:
-        if isinstance(line, wrapper.AllocateLine):
+        if hasattr(line, "should_reuse_buffer"):
             line.should_reuse_buffer = decide_for(line)
 
 
@@ -135,9 +136,8 @@ class _Ledger:
             self._bind(line.reused_as.get_name(), self._variables.get(line.node.get_name(), []))
             if getattr(line, "delete_old", False):
                 self._release(line.node.get_name())
-        elif isinstance(line, (wrapper.FreeLine, wrapper.FreeIfNotReusedLine)):
-            if not getattr(line, "is_reused", False):
-                self._release(line.node.get_name())
+        elif isinstance(line, _FREES) and not getattr(line, "is_reused", False):
+            self._release(line.node.get_name())
 
     def _run(self, kernel: Any) -> int:
         """Account for what a library kernel allocates itself. Returns its scratch space."""
@@ -161,10 +161,8 @@ class _Ledger:
         return _scratch(kernel, self.device)
 
     def _allocate(self, buffer: Any) -> None:
-        on_device = buffer.get_device() == self.device
-        elements = _hint(V.graph.get_allocation_storage_size(buffer)) if on_device else 0
         storage, self._next_storage = self._next_storage, self._next_storage + 1
-        self.sizes[storage] = elements * buffer.get_dtype().itemsize
+        self.sizes[storage] = buffer_bytes(buffer) if buffer.get_device() == self.device else 0
         self.held += self.sizes[storage]
         self._bind(buffer.get_name(), [storage])
 
@@ -223,9 +221,5 @@ def _replay_scratch(node: fx.Node, device: torch.device) -> int:
 
 
 def _spec(value: Any) -> Spec:
-    size, stride = (tuple(map(_hint, exprs)) for exprs in (value.get_size(), value.get_stride()))
+    size, stride = (tuple(map(concrete, exprs)) for exprs in (value.get_size(), value.get_stride()))
     return Spec(size, stride, value.get_dtype(), value.get_device())
-
-
-def _hint(expr: Any) -> int:
-    return aot.concrete_expression(expr, V.graph.sizevars.shape_env)

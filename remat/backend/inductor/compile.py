@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -57,6 +58,14 @@ def _require_cpp_compiler(inputs: Sequence[Any]) -> None:
             ) from error
 
 
+def _donatable(gm: fx.GraphModule, holdings: Holdings) -> list[int]:
+    """The inputs that nothing else refers to. The caller may still hold a tangent."""
+    references = Counter(storage for storage, _ in holdings.owned.values())
+    sole = {name for name, (s, size) in holdings.owned.items() if size and references[s] == 1}
+    inputs = gm.graph.find_nodes(op="placeholder")
+    return [i for i, node in enumerate(inputs) if node.name in sole and not aot.is_tangent(node)]
+
+
 class _RejectedError(Exception):
     """Abandons a compile, which keeps it out of PyTorch's caches."""
 
@@ -78,8 +87,7 @@ class _Attempts(steer.Keyed, inductor.CustomPartitionerFn):
         while True:
             self._plan, self._accepted = None, None
             try:
-                # Backward has to be audited before forward runs. A donated buffer would then be
-                # overwritten even under retain_graph=True, which nothing has asked for yet.
+                # Backward has to be audited before forward runs. Donation is done in `_audited`.
                 with dynamo.functorch_config.patch(
                     force_non_lazy_backward_lowering=True, donated_buffer=False
                 ):
@@ -124,21 +132,31 @@ class _Attempts(steer.Keyed, inductor.CustomPartitionerFn):
         holdings: Holdings,
         found: Callable[[Footprint], None],
     ) -> Any:
+        assert self._plan is not None
+        threshold = self._plan.simulation.peak // 50
+
         def audit(scheduled: list[Any]) -> list[Any]:
             if inductor.V.graph.module is gm:  # and not the body of a `cond`
+                steer.free_promptly(threshold)
+                steer.protect_retained_inputs()
                 watch(holdings, found)
             return scheduled
 
-        key = f"{store.source_digest()} {holdings}"
-        theirs = inductor.config.post_grad_custom_pre_pass
-        theirs = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs] * bool(theirs)
-        with inductor.config.patch(
-            custom_partitioner_fn=None,  # graphs that come out equal share a cache entry
-            post_grad_custom_pre_pass=[*theirs, steer.Hook(steer.store_far_reaching_values, key)],
-            _pre_fusion_custom_pass=steer.Hook(steer.fuse_only_nearby, key),
-            _post_fusion_custom_pass=steer.Hook(audit, key),
-            reorder_for_peak_memory=False,
-            graph_partition=False,
+        key = f"{store.source_digest()} {holdings} {threshold}"
+        theirs = inductor.get_custom_graph_passes(inductor.config.post_grad_custom_pre_pass)
+        with (
+            inductor.donating(_donatable(gm, holdings)),
+            inductor.config.patch(
+                custom_partitioner_fn=None,  # graphs that come out equal share a cache entry
+                post_grad_custom_pre_pass=[
+                    *theirs,
+                    steer.Hook(steer.store_far_reaching_values, key),
+                ],
+                _pre_fusion_custom_pass=steer.Hook(steer.fuse_only_nearby, key),
+                _post_fusion_custom_pass=steer.Hook(audit, key),
+                reorder_for_peak_memory=False,
+                graph_partition=False,
+            ),
         ):
             compiled = inductor.compile_fx_inner(gm, inputs, **kwargs)
         # A graph with no op in it is not compiled at all.

@@ -14,7 +14,14 @@ import torch
 from torch import fx
 
 from remat._torch import tree_leaves
-from remat._torch.inductor import CustomGraphPass, V, as_lowering
+from remat._torch.inductor import (
+    CustomGraphPass,
+    CustomSchedulerPass,
+    V,
+    as_lowering,
+    buffer_bytes,
+    copy_if_retained,
+)
 from remat.backend.inductor.kernels import kind
 from remat.graph import nodes
 from remat.graph.fusion import ends_a_run
@@ -35,7 +42,7 @@ class Keyed:
         return str, (self.key,)
 
 
-class Hook(Keyed, CustomGraphPass):
+class Hook(Keyed, CustomGraphPass, CustomSchedulerPass):
     def __init__(self, function: Callable[[Any], Any], key: str) -> None:
         self.function, self.key = function, key
 
@@ -87,3 +94,37 @@ def fuse_only_nearby(scheduled: list[Any]) -> list[Any]:
 
     scheduler.can_fuse = can_fuse_nearby
     return scheduled
+
+
+def free_promptly(threshold: int) -> None:
+    """On the CPU, consecutive kernels become one call, which frees nothing until it returns.
+
+    End the call once `threshold` bytes are waiting to be freed.
+    """
+    graph = V.graph
+    scheduler = graph.scheduler
+    if "cpu" not in graph.device_types:
+        return
+    backend = scheduler.get_backend(torch.device("cpu"))
+    has_too_many_arguments = backend.ready_to_flush
+
+    def ready_to_flush() -> bool:
+        names = scheduler.buffer_names_to_free - graph.removed_buffers - graph.wrapper_code.freed
+        buffers = [graph.try_get_buffer(name) for name in names if not name.startswith("primals")]
+        waiting = sum(buffer_bytes(b) for b in buffers if b is not None and b.has_tensor_output())
+        return waiting >= threshold or has_too_many_arguments()
+
+    backend.ready_to_flush = ready_to_flush
+
+
+def protect_retained_inputs() -> None:
+    """Under `retain_graph=True`, a saved tensor is copied before a kernel writes over it."""
+    code = V.graph.wrapper_code
+    overwrite = code.codegen_inplace_reuse
+
+    def copy_and_overwrite(source: Any, result: Any) -> None:
+        if source.get_name() in V.graph.graph_inputs:
+            code.writeline(copy_if_retained(source.get_name()))
+        overwrite(source, result)
+
+    code.codegen_inplace_reuse = copy_and_overwrite
