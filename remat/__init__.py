@@ -1,20 +1,46 @@
 """A rematerialization compiler for PyTorch."""
 
+from torch.utils.checkpoint import GraphExecGroup, get_device_states, set_device_states
+
 from remat import policies
 from remat.api import remat_backend, remat_partition_fn
+from remat.eager.auto import AutoCheckpointer, MemoryStats
+from remat.eager.checkpoint import checkpoint
+from remat.eager.config import CheckpointConfig
+from remat.eager.sequential import checkpoint_sequential
+from remat.eager.strategy import CheckpointStrategy
+from remat.eager.switches import (
+    is_recomputing,
+    set_checkpoint_debug_enabled,
+    set_checkpoint_early_stop,
+)
+from remat.eager.traced import create_selective_checkpoint_contexts
 from remat.errors import BudgetError, CheckpointError, PolicyError, RematError
 from remat.policy.answers import CheckpointPolicy, SelectiveCheckpointContext
 from remat.policy.naming import checkpoint_name
 
 __all__ = [
+    "AutoCheckpointer",
     "BudgetError",
+    "CheckpointConfig",
     "CheckpointError",
     "CheckpointPolicy",
+    "CheckpointStrategy",
+    "GraphExecGroup",
+    "MemoryStats",
     "PolicyError",
     "RematError",
     "SelectiveCheckpointContext",
+    "checkpoint",
     "checkpoint_name",
+    "checkpoint_sequential",
+    "create_selective_checkpoint_contexts",
+    "get_device_states",
+    "is_recomputing",
     "policies",
     "remat_backend",
     "remat_partition_fn",
+    "set_checkpoint_debug_enabled",
+    "set_checkpoint_early_stop",
+    "set_device_states",
 ]

@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "plan": set(),
     "policy": {"_torch", "errors"},
     "report": {"_torch", "plan"},
-    "eager": {"_torch", "errors", "policy"},
+    "eager": {"_torch", "errors", "plan", "policy"},
     "graph": {"_torch", "errors", "plan", "policy", "report"},
     "backend": {"_torch", "errors", "plan", "policy", "report", "graph"},
 }

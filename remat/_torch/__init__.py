@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch._library.simple_registry import singleton as _registry
+from torch._library.utils import is_builtin
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 __all__ = [
@@ -18,17 +20,27 @@ __all__ = [
     "OpOverloadPacket",
     "TorchDispatchMode",
     "allocations",
+    "has_declared_effect",
+    "is_builtin",
     "is_view_op",
     "storage_id",
     "traced_node",
+    "tree_flatten",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "tree_unflatten",
 ]
 
 
 def is_view_op(op: object) -> bool:
     return isinstance(op, OpOverload) and (op.is_view or op is torch.ops.aten._unsafe_view.default)
+
+
+def has_declared_effect(op: object) -> bool:
+    if not isinstance(op, OpOverload) or op.namespace == "aten":
+        return False
+    return _registry.find(op.name()).effect.effect is not None
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:

@@ -10,21 +10,12 @@ from torch import fx
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.compile_utils import raise_getitems
-from torch._library.utils import is_builtin
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._ordered_set import OrderedSet
 
 from remat._torch import OpOverload, tree_leaves
 
-__all__ = [
-    "disable_proxy_modes_tracing",
-    "is_builtin",
-    "run_and_save_rng_state",
-    "run_with_rng_state",
-    "unset_fake_temporarily",
-]
+__all__ = ["run_and_save_rng_state", "run_with_rng_state"]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 ASSUMED_DATA_DEPENDENT_SIZE = 1024

@@ -57,11 +57,11 @@ def donating(positions: list[int]) -> Iterator[None]:
     """
     metadata = torch._guards.TracingContext.get().fw_metadata
     assert metadata is not None
-    before, metadata.bw_donated_idxs = metadata.bw_donated_idxs, positions
+    metadata.bw_donated_idxs = positions
     try:
         yield
     finally:
-        metadata.bw_donated_idxs = before
+        metadata.bw_donated_idxs = []
 
 
 def copy_if_retained(name: str) -> str:

@@ -9,8 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from remat._torch import dynamo
-from remat.graph.origins import textual_path
-from remat.policy.modules import paths_by_identity
+from remat.policy.modules import paths_by_identity, textual_path
 
 _VARIABLE = re.compile(r"\b([LG])\['([^']+)'\]")
 _ACCESS = re.compile(r"\[(-?\d+|'[^']*')\]|\.(\w+)")
@@ -20,39 +19,55 @@ class Paths:
     """Looks modules up by identity, since Dynamo's own paths follow slices and aliases."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        self._model = paths_by_identity(model) if model is not None else {}
-        self._trees: dict[int, dict[int, str]] = {}
-        self._roots: dict[str, dict[int, str]] = {}
+        self._model = _Tree(model) if model is not None else None
+        self._trees: dict[int, _Tree] = {}
+        self._roots: dict[str, _Tree | None] = {}
 
     def known(self) -> list[str]:
-        return [path for paths in (self._model, *self._trees.values()) for path in paths.values()]
+        return [
+            path for tree in (self._model, *self._trees.values()) if tree for path in tree.types
+        ]
 
     def of(self, node: fx.Node) -> str:
         """From `model=`, else from the compiled module, else from the outermost module called."""
         stack = _stack(node)
-        for paths in (self._model, self._root_of(stack[0][1]) if stack else {}):
+        for tree in (self._model, self._root_of(stack[0][1]) if stack else None):
             for identity, _ in reversed(stack):
-                if identity in paths:
-                    return paths[identity]
+                if tree and identity in tree.paths:
+                    return tree.paths[identity]
         return textual_path([source for _, source in stack])
 
-    def within(self, node: fx.Node, depth: int) -> str:
-        """From the outermost module called in a region that starts at this depth of the stack."""
+    def within(self, node: fx.Node, depth: int, owner_type: type | None) -> str:
+        """For a region that starts at this depth of the stack.
+
+        Paths start at the nearest module of its owner's type, or else at the outermost one it calls.
+        """
         stack = _stack(node)[depth:]
-        paths = self._root_of(stack[0][1]) if stack else {}
-        if not stack or stack[0][0] not in paths:
+        tree = self._root_of(stack[0][1]) if stack else None
+        if tree is None or stack[0][0] not in tree.paths:
             return textual_path([source for _, source in stack])
-        prefix = f"{paths[stack[0][0]]}.".lstrip(".")
-        inside = (paths.get(identity, "") for identity, _ in reversed(stack[1:]))
+        parts = tree.paths[stack[0][0]].split(".")
+        ancestors = [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+        root = next(
+            (path for path in ancestors if tree.types.get(path, ()) is owner_type), ancestors[0]
+        )
+        prefix = f"{root}.".lstrip(".")
+        inside = (tree.paths.get(identity, "") for identity, _ in reversed(stack))
         return next((p.removeprefix(prefix) for p in inside if p and p.startswith(prefix)), "")
 
-    def _root_of(self, source: str) -> dict[int, str]:
+    def _root_of(self, source: str) -> _Tree | None:
         if source not in self._roots:
             root = _first_module(source)
             if root is not None and id(root) not in self._trees:
-                self._trees[id(root)] = paths_by_identity(root)
-            self._roots[source] = self._trees.get(id(root), {})
+                self._trees[id(root)] = _Tree(root)
+            self._roots[source] = self._trees.get(id(root))
         return self._roots[source]
+
+
+class _Tree:
+    def __init__(self, root: nn.Module) -> None:
+        self.paths = paths_by_identity(root)
+        self.types = {self.paths[id(module)]: type(module) for module in root.modules()}
 
 
 def _first_module(source: str) -> nn.Module | None:

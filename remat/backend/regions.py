@@ -24,6 +24,7 @@ class Region:
     number: int
     policy: Policy | None
     depth: int  # of the module stack at its call
+    owner_type: type | None  # of the module that its paths start from
 
 
 def dissolve_regions(gm: fx.GraphModule) -> dict[fx.Node, tuple[Region, ...]]:
@@ -40,11 +41,13 @@ def dissolve_regions(gm: fx.GraphModule) -> dict[fx.Node, tuple[Region, ...]]:
         around, operands = regions.get(node, ()), node.args[2:]
         if node.target is _CHECKPOINT:
             context_fn = dynamo.context_fn_of(body)
-            policy = context_fn and getattr(context_fn()[0], "policy_fn", None)
+            selection = context_fn and context_fn()[0]
+            policy = getattr(selection, "policy_fn", None)
             if context_fn and policy is None:
                 continue  # contexts that are not a policy stay with PyTorch, whose tags are honoured
             depth = len(node.meta.get("nn_module_stack") or ())
-            around, operands = (*around, Region(next(numbers), policy, depth)), node.args[1:]
+            region = Region(next(numbers), policy, depth, getattr(selection, "owner_type", None))
+            around, operands = (*around, region), node.args[1:]
         copies = _inline(gm, node, body, operands)
         regions.update(dict.fromkeys(copies, around))
         pending += reversed(copies)

@@ -120,7 +120,7 @@ class _Surveyor(fx.Interpreter):
         site = self._sites[node]
         name = node.meta["custom"].get(NAME_KEY)
         askable = [
-            (region.policy, self._paths.within(node, region.depth))
+            (region.policy, self._paths.within(node, region.depth, region.owner_type))
             for region in reversed(self._regions.get(node, ()))
         ]
         answer = None

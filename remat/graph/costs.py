@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from remat._torch import OpOverload, aot
+from remat._torch import OpOverload, aot, is_builtin
 from remat.graph import nodes
 
 aten = torch.ops.aten
@@ -64,7 +64,7 @@ def _compute_seconds(node: fx.Node, rates: Rates, device: torch.device) -> float
         return count / rates.flops / (rates.half_speedup if _itemsize(node) <= 2 else 1)
     if nodes.is_random(node) or nodes.op_name(node) in nodes.SEEDED:
         return nodes.numel(node) / rates.draws
-    if isinstance(node.target, OpOverload) and not aot.is_builtin(node.target):
+    if isinstance(node.target, OpOverload) and not is_builtin(node.target):
         # Nothing is known of it, but people write their own ops for heavy work.
         return 100 * _extent(node) / rates.elements
     return (

@@ -9,17 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat._torch import HigherOrderOperator, OpOverload, aot, is_view_op, tree_leaves
+from remat._torch import HigherOrderOperator, OpOverload, aot, is_builtin, is_view_op, tree_leaves
+from remat.policy.safety import why_op_runs_once
 
 aten = torch.ops.aten
 
-_COLLECTIVES = {
-    "_c10d_functional",
-    "_c10d_functional_autograd",
-    "c10d_functional",
-    "c10d",
-    "_dtensor",
-}
 _PURE_HIGHER_ORDER = {
     "cond",
     "scan",
@@ -138,9 +132,7 @@ def is_random(node: fx.Node) -> bool:
 
 def needs_rng_replay(node: fx.Node) -> bool:
     """A custom op counts, since it may draw numbers without saying so."""
-    return is_random(node) or (
-        isinstance(node.target, OpOverload) and not aot.is_builtin(node.target)
-    )
+    return is_random(node) or (isinstance(node.target, OpOverload) and not is_builtin(node.target))
 
 
 def is_seed(node: fx.Node) -> bool:
@@ -162,8 +154,8 @@ def has_effect(node: fx.Node) -> bool:
 def why_once(node: fx.Node) -> str | None:
     """Why running this op a second time would be wrong, or None if it is safe."""
     op = node.target
-    if getattr(op, "namespace", None) in _COLLECTIVES:
-        return "it is a collective"
+    if reason := why_op_runs_once(op):
+        return reason
     if has_effect(node) or op is torch.ops.higher_order.with_effects:
         return "it has a side effect"
     if node.meta.get("unbacked_bindings") or isinstance(node.meta.get("val"), aot.SYMBOLIC):
@@ -172,8 +164,6 @@ def why_once(node: fx.Node) -> str | None:
         return _why_higher_order_once(node, op)
     if not isinstance(op, OpOverload):
         return "it is not a PyTorch op"
-    if torch.Tag.nondeterministic_bitwise in op.tags or packet(node) is aten.topk:
-        return "a second run may give a different result"
     if is_seed(node):
         return "it draws the seeds that random ops are replayed from"
     if is_random(node) and aot.argument(node, "generator") is not None:

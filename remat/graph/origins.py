@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
@@ -24,12 +23,13 @@ from remat.policy.answers import (
     ask,
     with_name,
 )
+from remat.policy.modules import textual_path
 from remat.policy.naming import NAME_KEY
+from remat.policy.source import LIBRARIES
 
 SITE_KEY = "remat_site"
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/")
 
 
 @dataclass(frozen=True)
@@ -55,16 +55,8 @@ Origins: TypeAlias = defaultdict[fx.Node, Origin]
 
 def source_line(node: fx.Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    outside = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
     return ":".join(outside[-1]) if outside else ""
-
-
-def textual_path(stack: Sequence[str]) -> str:
-    """The path of the innermost module in a stack of source paths, from the outermost."""
-    if not stack or not stack[-1].startswith(stack[0]):
-        return ""
-    rest = stack[-1][len(stack[0]) :].replace("._modules", "")
-    return ".".join(re.findall(r"[^.\[\]']+", rest))
 
 
 def inherit(graph: fx.Graph, sites: Sequence[Site]) -> Origins:

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 
 from remat._torch import aot
-from remat.errors import PolicyError
 from remat.graph import nodes
 from remat.graph.emit import FixLayout, emit
 from remat.graph.fusion import Fusion, Kind, fuse
@@ -23,6 +22,7 @@ from remat.plan.problem import Problem, Schedule
 from remat.plan.search import fastest, smallest
 from remat.plan.simulate import Simulation, check, simulate
 from remat.policy.answers import CheckpointPolicy
+from remat.policy.safety import cannot_recompute
 
 # Eager cross-entropy takes three times its input, and `square().mean()` four. One is the tangent.
 _LOSS_TEMPORARIES = 3
@@ -123,8 +123,4 @@ def _check_obeyed(lowered: Lowered, simulation: Simulation) -> None:
             continue
         origin, reason = lowered.step.origins[node], nodes.why_once(nodes.producer_of(node))
         if origin.answer is CheckpointPolicy.MUST_RECOMPUTE and reason and nodes.nbytes(node):
-            where = f" at {origin.source}" if origin.source else ""
-            raise PolicyError(
-                f"the policy says MUST_RECOMPUTE for {origin.op}{where}, but {reason}, and backward "
-                "needs its result. Answer PREFER_RECOMPUTE for it, and it will be kept."
-            )
+            raise cannot_recompute(origin.op, origin.source, reason)

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import re
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from torch import nn
 
 
@@ -11,3 +17,29 @@ def paths_by_identity(root: nn.Module) -> dict[int, str]:
         id(module): ".".join(part for part in path.split(".") if part != "_orig_mod")
         for path, module in root.named_modules()
     }
+
+
+def textual_path(stack: Sequence[str]) -> str:
+    """The path of the innermost module in a stack of source paths, from the outermost."""
+    if not stack or not stack[-1].startswith(stack[0]):
+        return ""
+    rest = stack[-1][len(stack[0]) :].replace("._modules", "")
+    return ".".join(re.findall(r"[^.\[\]']+", rest))
+
+
+def call_with(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """As a region's function, lets the real one have keywords named like `checkpoint`'s own."""
+    return function(*args, **kwargs)
+
+
+def owner_of(function: Any, args: Sequence[Any]) -> nn.Module | None:
+    """The module that a region's paths start from: its function, or the `self` of that."""
+    if function is call_with:
+        return owner_of(args[0], args[1])
+    if isinstance(function, nn.Module):
+        return function
+    if isinstance(function, functools.partial):
+        return owner_of(function.func, (*function.args, *args))
+    if isinstance(function, types.MethodType):
+        return function.__self__ if isinstance(function.__self__, nn.Module) else None
+    return args[0] if args and isinstance(args[0], nn.Module) else None

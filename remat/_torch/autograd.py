@@ -1,0 +1,173 @@
+"""The state of eager autograd, and its border with Dynamo."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint as stock
+from torch._C._dynamo import eval_frame
+
+from remat._torch import OpOverload, tree_leaves
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+MODULE_TABLES = (
+    *("_parameters", "_buffers", "_modules", "_backward_hooks", "_backward_pre_hooks"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+)
+
+autocast_devices: Callable[[], list[str]] = torch._C._autocast_supported_devices
+backward_id = torch._C._current_graph_task_id
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+exec_group = torch._C._get_graph_exec_group
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def can_hook_saved_tensors() -> bool:
+    """Not under torch.func's transforms."""
+    enabled = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return enabled and not torch._C._are_functorch_transforms_active()
+
+
+def active_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def save_input(tensor: torch.Tensor) -> Any:
+    """Save a tensor as an op would, through the active hooks. The result has `unpack()`."""
+    return torch._C._autograd._make_saved_tensor(tensor, is_output=False)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself counts as a use
+
+
+def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
+    """Shares the tensor's version even inside a dispatch mode, where a plain detach does not.
+
+    `layout` is a size, strides and offset to view its storage with.
+    """
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach().as_strided(*layout) if layout else tensor.detach()
+
+
+class Unobserved:
+    """Hides bookkeeping on plain tensors from the user's modes and policies."""
+
+    def __enter__(self) -> None:
+        self._guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    if not isinstance(op, OpOverload) or not op._schema.is_mutable:
+        return []
+    given = [
+        args[position] if position < len(args) else kwargs.get(declared.name)
+        for position, declared in enumerate(op._schema.arguments)
+        if declared.alias_info is not None and declared.alias_info.is_write
+    ]
+    return [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def attention_backends() -> tuple[bool, ...]:
+    return tuple(getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION)
+
+
+def set_attention_backends(enabled: tuple[bool, ...]) -> None:
+    for name, on in zip(_ATTENTION, enabled, strict=True):
+        getattr(torch._C, f"_set_sdp_use_{name}")(on)
+
+
+_ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
+
+
+def stock_switches() -> tuple[bool | None, bool | None]:
+    """What PyTorch's own context managers say of debugging and of stopping early."""
+    return stock._checkpoint_debug_enabled, stock._enable_checkpoint_early_stop
+
+
+def stock_selection(forward: object, replay: object) -> tuple[Any, bool] | None:
+    """The arguments from which PyTorch made this pair of selective contexts, if it did."""
+    if isinstance(forward, stock._CachingTorchDispatchMode):
+        return forward.policy_fn, getattr(replay, "allow_cache_entry_mutation", False)
+    return None
+
+
+def is_tracing() -> bool:
+    """Whether AOTAutograd is recording a graph."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def never_a_frame(function: F) -> F:
+    """Dynamo may inline the function into a graph, but never compiles it on its own."""
+    actions = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@never_a_frame
+def dynamo_is_watching() -> bool:
+    """True in code that torch.compile has left to run eagerly."""
+    return bool(eval_frame.get_eval_frame_callback())
+
+
+@never_a_frame
+def without_dynamo(function: F) -> F:
+    """Loads Dynamo only if it is running already."""
+    return torch.compiler.disable(function) if dynamo_is_watching() else function
+
+
+def last_graph_break() -> str:
+    reasons = sys.modules["torch._dynamo.utils"].graph_break_reasons
+    if not reasons:
+        return "TORCH_LOGS=graph_breaks shows where"
+    frames = reasons[-1].user_stack
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return reasons[-1].reason.strip().splitlines()[0] + where
+
+
+def is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+@contextlib.contextmanager
+def autocast_cache(enabled: bool) -> Iterator[None]:
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(enabled)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)

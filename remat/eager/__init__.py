@@ -1,0 +1,1 @@
+"""Checkpointing without the compiler, on saved-tensor hooks."""

@@ -1,0 +1,103 @@
+"""The global settings and generators that a region runs under."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from remat._torch import autograd
+
+Knob = tuple[Callable[[], Any], Callable[[Any], object]]
+"""How to read a piece of state, and how to set it."""
+
+
+class Reading:
+    """The state of some knobs at one moment."""
+
+    def __init__(self, knobs: Iterable[Knob]) -> None:
+        self._knobs = list(knobs)
+        self._values = [read() for read, _ in self._knobs]
+
+    def restore(self) -> None:
+        for (_, write), value in zip(self._knobs, self._values, strict=True):
+            write(value)
+
+    @contextlib.contextmanager
+    def revisited(self) -> Iterator[None]:
+        now = Reading(self._knobs)
+        try:
+            self.restore()
+            yield
+        finally:
+            now.restore()
+
+
+def settings(devices: Iterable[torch.device]) -> list[Knob]:
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = {"cpu", *(device.type for device in (*devices, accelerator) if device is not None)}
+    return [
+        *(_autocast(kind) for kind in kinds if torch.amp.is_autocast_available(kind)),
+        (autograd.function_modes, autograd.set_function_modes),  # the default device is one
+        _if_changed(torch.get_default_dtype, torch.set_default_dtype),
+        _if_changed(autograd.attention_backends, autograd.set_attention_backends),
+    ]
+
+
+def default_generators(devices: Iterable[torch.device]) -> list[Knob]:
+    """PyTorch's, on the CPU, the current accelerator and `devices`."""
+    knobs: list[Knob] = [(torch.get_rng_state, torch.set_rng_state)]
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return knobs
+    module = torch.get_device_module(accelerator)
+    if not getattr(module, "is_initialized", lambda: True)():
+        return knobs
+    indices = {device.index for device in devices if device.type == accelerator.type}
+    for index in indices | {torch.accelerator.current_device_index()}:
+        knobs.append(_device_generator(module, torch.device(accelerator.type, index)))
+    return knobs
+
+
+def host_generators() -> list[Knob]:
+    """Python's, and NumPy's if it is in use."""
+    knobs: list[Knob] = [(random.getstate, random.setstate)]
+    if numpy := sys.modules.get("numpy.random"):
+        knobs.append((lambda: numpy.get_state(legacy=False), numpy.set_state))
+    return knobs
+
+
+def generator_knob(value: Any) -> Knob | None:
+    """For a generator object of PyTorch, Python or NumPy."""
+    if isinstance(value, torch.Generator):
+        return value.get_state, value.set_state
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate, value.setstate
+    numpy = sys.modules.get("numpy.random")
+    if numpy and isinstance(value, numpy.RandomState):
+        return lambda: value.get_state(legacy=False), value.set_state
+    if numpy and isinstance(value, numpy.Generator):
+        bits = value.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    return None
+
+
+def _device_generator(module: Any, device: torch.device) -> Knob:
+    return lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
+
+
+def _autocast(kind: str) -> Knob:
+    def write(state: tuple[bool, torch.dtype]) -> None:
+        torch.set_autocast_enabled(kind, state[0])
+        torch.set_autocast_dtype(kind, state[1])
+
+    return lambda: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)), write
+
+
+def _if_changed(read: Callable[[], Any], write: Callable[[Any], object]) -> Knob:
+    """For a setting of the whole process, which other threads should see touched only if need be."""
+    return read, lambda value: read() == value or write(value)

@@ -1,0 +1,30 @@
+"""Dispatch modes that only watch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from remat._torch import SAC_IGNORED_OPS, TorchDispatchMode
+
+
+class Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """A compiled function inside a region stays compiled."""
+        return True
+
+
+class Watch(Mode):
+    """Calls `see(op, args, kwargs)` before each op."""
+
+    def __init__(self, see: Callable[[Any, Any, Any], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in SAC_IGNORED_OPS:
+            self._see(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,157 @@
+"""Finds the state that a function can reach: through modules, closures, globals and arguments."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, MutableMapping
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from remat._torch import autograd
+from remat.eager.ambient import Knob, generator_knob
+from remat.policy.source import LIBRARIES
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+# Beyond these lie data sets, loggers and trainers. What is missed is caught when the replay is checked.
+_MAX_DEPTH = 5
+_MAX_ITEMS = 512
+
+
+def is_stateful(value: object) -> bool:
+    if isinstance(value, (tuple, list)):
+        return any(map(is_stateful, value[:_MAX_ITEMS]))
+    return isinstance(value, (torch.Tensor, nn.Module))
+
+
+class Cell(MutableMapping[str, Any]):
+    """A closure's variable, as a table of one entry."""
+
+    def __init__(self, name: str, cell: CellType) -> None:
+        self._name, self._cell = name, cell
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([] if self._cell == CellType() else [self._name])
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, name: str) -> Any:
+        if not len(self):
+            raise KeyError(name)
+        return self._cell.cell_contents
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._cell.cell_contents = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._cell.cell_contents
+
+
+class Reach:
+    """Owned state belongs to a module or an argument. Loose state is in closures and globals."""
+
+    def __init__(self, function: Any, arguments: Iterable[Any]) -> None:
+        self.modules: list[nn.Module] = []
+        self.module_tables: list[dict[Any, Any]] = []
+        self.owned: list[Any] = []  # lists, deques, dicts and objects' attributes
+        self.loose: list[tuple[Any, Iterable[Any] | None]] = []  # with the keys of interest
+        self.tensors: list[tuple[str, torch.Tensor]] = []
+        self.generators: list[Knob] = []
+        self._seen: set[int] = set()
+        self._pending: deque[tuple[str, Any, bool, int]] = deque()
+        self._add([("an argument", value) for value in arguments], True, 0)
+        self._add([("the function", function)], False, 0)
+        while self._pending:
+            self._visit(*self._pending.popleft())
+
+    def _add(self, items: Iterable[tuple[Any, Any]], owned: bool, depth: int) -> None:
+        for name, value in items:
+            if type(value) not in _PLAIN and id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._pending.append((name, value, owned, depth))
+
+    def _visit(self, name: str, value: Any, owned: bool, depth: int) -> None:
+        if isinstance(value, torch.Tensor):
+            self.tensors.append((name, value))
+        elif isinstance(value, nn.Module):
+            self._visit_module(value)
+        elif depth > _MAX_DEPTH:
+            return
+        elif isinstance(value, (dict, list, deque, tuple)):
+            self._visit_container(name, value, owned, depth + 1)
+        elif isinstance(value, functools.partial):
+            self._add([(name, value.func)], False, depth)
+            self._add([(name, value.args), (name, value.keywords)], True, depth)
+        elif isinstance(value, MethodType):
+            self._add([(name, value.__self__), (name, value.__func__)], False, depth)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value, depth + 1)
+        elif knob := generator_knob(value):
+            self.generators.append(knob)
+        elif _is_users(type(value)) and isinstance(getattr(value, "__dict__", None), dict):
+            self._visit_container(name, vars(value), True, depth + 1)
+
+    def _visit_module(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        self.modules.append(module)
+        self.module_tables.append(attributes)
+        for table in autograd.MODULE_TABLES:
+            # FSDP swaps sharded weights for whole ones by its own schedule.
+            if table != "_parameters" or not any(
+                map(autograd.is_sharded, attributes[table].values())
+            ):
+                self.module_tables.append(attributes[table])
+        for table in ("_modules", "_parameters", "_buffers"):
+            self._add(attributes[table].items(), True, 0)
+        if extra := attributes.keys() - _MODULE_INTERNALS:
+            self._add([(key, attributes[key]) for key in extra], True, 1)
+        self._add([("forward", type(module).forward)], False, 2)
+
+    def _visit_container(self, name: str, container: Any, owned: bool, depth: int) -> None:
+        if len(container) > _MAX_ITEMS:
+            return
+        if isinstance(container, dict):
+            self._add(container.items(), owned, depth)
+        else:
+            self._add([(name, value) for value in container], owned, depth)
+        if isinstance(container, tuple):
+            return
+        if owned:
+            self.owned.append(container)
+        elif isinstance(container, dict):
+            self.loose.append((container, None))
+
+    def _visit_function(self, function: FunctionType, depth: int) -> None:
+        code = function.__code__
+        if code.co_filename.startswith(LIBRARIES) and not function.__closure__:
+            return
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            variable = Cell(name, cell)
+            self.loose.append((variable, None))
+            self._add(variable.items(), False, depth)
+        self._add([("a default", value) for value in function.__defaults__ or ()], False, depth)
+        if not code.co_filename.startswith(LIBRARIES):
+            scope = function.__globals__
+            found = [(name, scope[name]) for name in _names(code) if name in scope]
+            self.loose.append((scope, [name for name, _ in found]))
+            self._add(found, False, depth)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> tuple[str, ...]:
+    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return tuple(dict.fromkeys([*code.co_names, *(name for names in inner for name in names)]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(kind: type) -> bool:
+    """PyTorch's own objects, such as FSDP's state, have to keep moving forward in time."""
+    package = (kind.__module__ or "").partition(".")[0]
+    is_library = package in ("torch", "remat") or package in sys.stdlib_module_names
+    return kind is SimpleNamespace or not (is_library or issubclass(kind, type))

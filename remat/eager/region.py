@@ -1,0 +1,245 @@
+"""One call of a checkpointed function: forward saves nothing, and backward replays it."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from remat._torch import autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
+from remat.eager import ambient
+from remat.eager.evidence import Check, Evidence
+from remat.eager.modes import Watch
+from remat.eager.state import State, Watched
+from remat.eager.switches import setting
+from remat.errors import CheckpointError
+from remat.policy.source import user_line
+
+Context = AbstractContextManager[Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    preserve_rng_state: bool
+    check: Check
+    debug: bool
+    early_stop: bool
+
+
+class Ticket:
+    """What autograd holds in place of a saved tensor. The region lives as long as one does."""
+
+    __slots__ = ("index", "region")
+
+    def __init__(self, region: Region, index: int) -> None:
+        self.region, self.index = region, index
+
+    def __del__(self) -> None:
+        self.region.release(self.index)
+
+
+class _EnoughError(Exception):
+    """Ends a replay that has made every saved tensor."""
+
+
+class Region:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        options: Options,
+        replay: Context,
+    ) -> None:
+        self._function, self._options, self._replay_context = function, options, replay
+        self._line = user_line()
+        leaves, self._structure = tree_flatten((args, kwargs))
+        tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        positions = {key: _Input(i) for i, key in enumerate(tensors)}
+        self._leaves = [positions.get(id(leaf), leaf) for leaf in leaves]
+        others = [leaf for leaf in leaves if id(leaf) not in tensors]
+        self._state = State(function, list(tensors.values()), others)
+        self._inputs = [(autograd.save_input(t), t.requires_grad) for t in tensors.values()]
+
+        knobs = ambient.settings(self._state.devices)
+        if options.preserve_rng_state:
+            knobs += ambient.default_generators(self._state.devices)
+            knobs += ambient.host_generators() + self._state.generators
+        self._ambient = ambient.Reading(knobs)
+
+        self._evidence = Evidence(options.check)
+        self._finished = False
+        self._released: set[int] = set()
+        self._replayed: dict[Any, dict[int, torch.Tensor]] = {}  # by backward call
+        self._ops: dict[str, list[str]] = {}
+
+    def saved_count(self) -> int:
+        return len(self._evidence.exhibits)
+
+    def forward(self, args: Any, kwargs: Any, context: Context) -> Any:
+        try:
+            with saved_tensors_hooks(self._pack, unpack), self._logging("forward"), context:
+                result = self._function(*args, **kwargs)
+                self._finished = True
+        finally:
+            self._evidence.close()
+        if not self._finished:
+            raise CheckpointError("context_fn's forward context swallowed an exception")
+        self._state.settle()
+        return result
+
+    def release(self, index: int) -> None:
+        self._released.add(index)
+        for tensors in list(self._replayed.values()):
+            tensors.pop(index, None)
+
+    def fetch(self, index: int) -> torch.Tensor:
+        if self._evidence.exhibits[index].overwritten:
+            raise self._refusal(
+                "a tensor needed for gradient computation has been modified by an inplace operation "
+                "after it was saved, which fails without checkpointing too. Use the out-of-place op"
+            )
+        group, task = autograd.exec_group(), autograd.backward_id()
+        key = task if group is None else weakref.ref(group)
+        if index not in self._replayed.get(key, ()):
+            tensors = self._checked_replay()
+            if key == -1:  # someone is reading `grad_fn._saved_*`, outside any backward
+                return tensors[index]
+            self._replayed[key] = {i: t for i, t in enumerate(tensors) if i not in self._released}
+            forget = _forgetter(weakref.ref(self), key)
+            autograd.after_backward(forget) if group is None else weakref.finalize(group, forget)
+        return self._replayed[key].pop(index)
+
+    def _pack(self, tensor: torch.Tensor) -> Ticket:
+        self._evidence.add(tensor)
+        return Ticket(self, self.saved_count() - 1)
+
+    def _checked_replay(self) -> list[torch.Tensor]:
+        self._evidence.close()
+        # If backward is called inside the region itself, forward has not got any further yet.
+        stop = self._options.early_stop or not self._finished
+        tensors, difference = self._replay(stop=stop)
+        if difference and stop and self._finished and "other values" in difference:
+            # The last op may fill a tensor after saving it.
+            tensors.clear()
+            tensors, difference = self._replay(stop=False)
+            self._options = Options(**{**vars(self._options), "early_stop": False})
+        if difference:
+            raise self._refusal(f"the replay differs from forward: {difference}. {self._advice()}")
+        return tensors
+
+    def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], str | None]:
+        tensors: list[torch.Tensor] = []
+        evidence = Evidence(self._options.check, locate=True)
+        wanted, running = self.saved_count(), True
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = autograd.detach(tensor)
+            if running and not (stop and len(tensors) == wanted):
+                tensors.append(tensor)
+                evidence.add(tensor)
+            if running and stop and len(tensors) == wanted:
+                raise _EnoughError
+            return tensor
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            args, kwargs = self._arguments()
+            for context in (
+                setting("recomputing", True),
+                setting("selections", ()),
+                self._state.revisited(),
+                self._ambient.revisited(),
+                autograd.autocast_cache(False),  # its casts would belong to the replay's graph
+                self._guard_against_lost_tensors(),
+                self._logging("replay"),
+                _reusable(self._replay_context),
+                saved_tensors_hooks(keep, lambda tensor: tensor),
+            ):
+                stack.enter_context(context)
+            with contextlib.suppress(_EnoughError):
+                self._function(*args, **kwargs)
+            running = False
+            evidence.close()
+        # The replay's own graph may outlive it, and holds `keep`: leave that nothing to hold.
+        made, tensors[:] = list(tensors), []
+        return made, self._evidence.first_difference(evidence)
+
+    def _arguments(self) -> tuple[Any, Any]:
+        tensors = []
+        for (saved, requires_grad), watched in zip(self._inputs, self._state.inputs, strict=True):
+            if watched.copy is not None:
+                tensors.append(watched.stand_in(requires_grad))
+            elif watched.written or watched.has_new_version():
+                raise self._overwritten(watched)
+            else:
+                tensors.append(saved.unpack())
+        leaves = [tensors[v.position] if isinstance(v, _Input) else v for v in self._leaves]
+        return tree_unflatten(leaves, self._structure)
+
+    def _guard_against_lost_tensors(self) -> Context:
+        """Within reach is not the same as used, so refuse only when an op reads one."""
+        lost = self._state.lost()
+
+        def check(op: Any, args: Any, kwargs: Any) -> None:
+            for leaf in tree_leaves((args, kwargs)):
+                if isinstance(leaf, torch.Tensor) and (watched := lost.get(storage_id(leaf))):
+                    raise self._overwritten(watched, f", and {user_line()} reads it")
+
+        lost.pop(None, None)
+        return Watch(check) if lost else contextlib.nullcontext()
+
+    def _logging(self, run: str) -> Context:
+        if not self._options.debug:
+            return contextlib.nullcontext()
+        ops = self._ops[run] = []
+        return Watch(lambda op, args, kwargs: ops.append(f"  {op}  {user_line()}"))
+
+    def _overwritten(self, watched: Watched, use: str = "") -> CheckpointError:
+        name = watched.name if watched in self._state.inputs else repr(watched.name)
+        when, fix = (
+            ("by the region itself", "Move that write out of the region, or write to a clone")
+            if watched.written
+            else ("since forward", "Call backward before changing it, as before an optimizer step")
+        )
+        return self._refusal(f"{name} has been modified by an inplace operation {when}{use}. {fix}")
+
+    def _advice(self) -> str:
+        rebound = ", ".join(map(repr, dict.fromkeys(self._state.rebound())))
+        cause = f"{rebound} changed since" if rebound else "Something that it reads changed since"
+        hint = "" if self._options.debug else ". debug=True lists the ops of both runs"
+        return f"{cause} forward began. Pass what varies to checkpoint() as an argument{hint}"
+
+    def _refusal(self, reason: str) -> CheckpointError:
+        logs = [line for run, ops in self._ops.items() for line in (f"Ops in {run}:", *ops)]
+        return CheckpointError("\n".join([f"in the region at {self._line}, {reason}.", *logs]))
+
+
+@dataclass(frozen=True)
+class _Input:
+    position: int
+
+
+@autograd.never_a_frame
+def unpack(ticket: Ticket) -> torch.Tensor:
+    return autograd.without_dynamo(ticket.region.fetch)(ticket.index)
+
+
+def _forgetter(region: weakref.ref[Region], key: Any) -> Callable[[], None]:
+    def forget() -> None:
+        if (alive := region()) is not None:
+            alive._replayed.pop(key, None)
+
+    return forget
+
+
+def _reusable(context: Context) -> Context:
+    """A generator's context can be entered only once, but it knows how to make another."""
+    recreate = getattr(context, "_recreate_cm", None)
+    return recreate() if recreate else context

@@ -1,0 +1,48 @@
+"""Per-thread settings and state."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class _Local(threading.local):
+    debug: bool | None = None
+    early_stop: bool | None = None
+    recomputing: bool = False
+    selections: tuple[Any, ...] = ()  # of the selective regions now in forward, outermost first
+
+
+local = _Local()
+
+
+@contextlib.contextmanager
+def setting(name: str, value: object) -> Iterator[None]:
+    before = getattr(local, name)
+    setattr(local, name, value)
+    try:
+        yield
+    finally:
+        setattr(local, name, before)
+
+
+def set_checkpoint_debug_enabled(enabled: bool | None) -> contextlib.AbstractContextManager[None]:
+    """Overrule `debug=` for the regions that this thread starts inside the block."""
+    return setting("debug", enabled)
+
+
+def set_checkpoint_early_stop(enabled: bool) -> contextlib.AbstractContextManager[None]:
+    """Set the default of `early_stop=` for the regions that this thread starts inside the block."""
+    return setting("early_stop", enabled)
+
+
+def is_recomputing() -> bool:
+    """True while a region is being replayed. A hook can use it to act only once per step.
+
+    Compiled code never reruns Python, so there it is always False.
+    """
+    return not torch.compiler.is_dynamo_compiling() and local.recomputing

@@ -1,0 +1,112 @@
+"""A region under torch.compile. Dynamo knows only PyTorch's own `checkpoint`, so it becomes one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.fx.traceback
+import torch.utils.checkpoint as stock
+
+from remat._torch import autograd, is_view_op, traced_node
+from remat.eager.selective import selective_contexts
+from remat.policy.answers import (
+    OFFLOADS,
+    CheckpointPolicy,
+    Policy,
+    PolicyLike,
+    SelectiveCheckpointContext,
+    as_policy,
+    ask,
+    with_name,
+)
+from remat.policy.modules import owner_of, textual_path
+from remat.policy.naming import NAME_KEY
+
+
+def create_selective_checkpoint_contexts(
+    policy_fn_or_list: PolicyLike, allow_cache_entry_mutation: bool = False
+) -> tuple[Any, Any]:
+    """The two contexts for a `context_fn`, which do what `checkpoint(policy=...)` does.
+
+    A saved result that the region overwrites later is copied first. With
+    `allow_cache_entry_mutation`, it is not, and the replay gets it as overwritten.
+    """
+    policy = as_policy(policy_fn_or_list)
+    if policy is None:
+        raise TypeError("pass a policy function, or a list of ops to save, not None")
+    if autograd.is_tracing():
+        return stock.create_selective_checkpoint_contexts(_ForStockPartitioner(policy, None))
+    return selective_contexts(policy, allow_cache_entry_mutation)
+
+
+def trace_region(
+    function: Callable[..., Any], args: Any, kwargs: Any, policy: PolicyLike, context_fn: Any
+) -> Any:
+    """Dynamo inlines this. PyTorch's `checkpoint` would claim some of the function's keywords."""
+    options = {} if context_fn is None else {"context_fn": context_fn}
+    if policy is not None:
+        owner = owner_of(function, args)
+        owner_type = None if owner is None else type(owner)
+        options = {"context_fn": functools.partial(_contexts, policy, owner_type)}
+    return stock.checkpoint(
+        lambda *a: function(*a, **kwargs), *args, use_reentrant=False, **options
+    )
+
+
+def _contexts(policy_like: PolicyLike, owner_type: type | None) -> tuple[Any, Any]:
+    """`owner_type` is the class of the module that paths start from, if the region has one."""
+    policy = as_policy(policy_like)
+    assert policy is not None
+    if autograd.is_tracing():
+        return stock.create_selective_checkpoint_contexts(_ForStockPartitioner(policy, owner_type))
+    forward, replay = selective_contexts(policy)
+    forward.owner_type = owner_type
+    return forward, replay
+
+
+class _ForStockPartitioner:
+    """Gives a policy its usual context while another backend traces, and tags nodes in its terms."""
+
+    def __init__(self, policy: Policy, owner_type: type | None) -> None:
+        self._policy, self._owner_type = policy, owner_type
+        self._around = _module_stack()
+        self._answers: dict[torch.fx.Node, Any] = {}
+
+    def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        name = torch.fx.traceback.get_current_meta().get("custom", {}).get(NAME_KEY)
+        ours = SelectiveCheckpointContext(
+            is_recompute=False, op_output=ctx.op_output, name=name, module=self._path()
+        )
+        answer = ask(self._policy, ours, op, args, kwargs)
+        node = traced_node(ctx.op_output) if isinstance(ctx.op_output, torch.Tensor) else None
+        if node is not None:
+            self._answers[node] = answer
+        if node is not None and name is not None:
+            while is_view_op(node.target):
+                node = node.all_input_nodes[0]
+            if node.op == "call_function":
+                node.meta["recompute"] = _tag(with_name(self._answers.get(node), answer))
+        return _tag(None if is_view_op(op) else answer)
+
+    def _path(self) -> str:
+        inside = _module_stack()[len(self._around) :]
+        paths = [path for path, _ in inside]
+        if not inside or self._owner_type in (None, inside[0][1]):
+            return textual_path(paths)
+        owners = [path for path, kind in self._around[-1:] if kind is self._owner_type]
+        parent = paths[0].rstrip("0123456789").rstrip(".").rpartition(".")[0]
+        return textual_path([next((p for p in owners if paths[0].startswith(p)), parent), *paths])
+
+
+def _module_stack() -> list[tuple[str, type]]:
+    return list((torch.fx.traceback.get_current_meta().get("nn_module_stack") or {}).values())
+
+
+def _tag(answer: CheckpointPolicy | None) -> CheckpointPolicy:
+    """PyTorch's partitioner keeps an op from running again only for MUST_SAVE."""
+    if answer in OFFLOADS or answer is CheckpointPolicy.PREFER_SAVE:
+        return CheckpointPolicy.MUST_SAVE
+    return answer or CheckpointPolicy.PREFER_RECOMPUTE
