@@ -10,6 +10,7 @@ import torch
 from functorch.compile import aot_function, make_boxed_func
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import remat
 
@@ -113,6 +114,21 @@ def ops_run(action):
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         action()
     return Counter(event.name.removeprefix("aten::") for event in trace.events())
+
+
+def matmuls_in_backward(output):
+    """How many of forward's really run again. The profiler also counts those that are cut short."""
+
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += func is aten.addmm.default
+            return func(*args, **(kwargs or {}))
+
+    with Counting() as matmuls:
+        output.sum().backward()
+    return matmuls.count
 
 
 def ops_in_backward(function, *inputs, **options):

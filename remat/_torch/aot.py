@@ -11,11 +11,12 @@ from torch._functorch import partitioners
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.compile_utils import raise_getitems
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.utils._ordered_set import OrderedSet
 
 from remat._torch import OpOverload, tree_leaves
 
-__all__ = ["run_and_save_rng_state", "run_with_rng_state"]
+__all__ = ["LazyGraphModule", "run_and_save_rng_state", "run_with_rng_state"]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 ASSUMED_DATA_DEPENDENT_SIZE = 1024

@@ -125,8 +125,11 @@ def stock_selection(forward: object, replay: object) -> tuple[Any, bool] | None:
 
 
 def is_tracing() -> bool:
-    """Whether AOTAutograd is recording a graph."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """Whether AOTAutograd is running this code, to study it or to record it."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(
+        torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FUNCTIONAL)
+    )
 
 
 def never_a_frame(function: F) -> F:

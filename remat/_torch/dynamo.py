@@ -11,6 +11,7 @@ import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.source import RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._guards import tracing
@@ -37,6 +38,24 @@ def compile_to_aten(
     # FX reads Inductor's flag to decide whether a random op whose result is unused may be dropped.
     with torch._inductor.config.patch(fallback_random=True):
         return compiler(gm, inputs)
+
+
+def with_random_inputs_as_traced(gm: fx.GraphModule, compiled: Callable[..., Any]) -> Any:
+    """Dynamo traces a draw from Python's `random` as float32, and passes it as float64.
+
+    Generated kernels would read the wrong bytes.
+    """
+    dtypes = {
+        position: node.meta["example_value"].dtype
+        for position, node in enumerate(gm.graph.find_nodes(op="placeholder"))
+        if isinstance(getattr(node, "_dynamo_source", None), RandomValueSource)
+        and isinstance(node.meta.get("example_value"), torch.Tensor)
+    }
+
+    def run(*args: Any) -> Any:
+        return compiled(*(arg.to(dtypes[i]) if i in dtypes else arg for i, arg in enumerate(args)))
+
+    return disable(run) if dtypes else compiled
 
 
 def context_fn_of(body: fx.GraphModule) -> Callable[[], tuple[Any, Any]] | None:

@@ -47,9 +47,9 @@ class Paths:
         if tree is None or stack[0][0] not in tree.paths:
             return textual_path([source for _, source in stack])
         parts = tree.paths[stack[0][0]].split(".")
-        ancestors = [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+        ancestors = [".".join(parts[:length]) for length in range(len(parts) - 1, -1, -1)]
         root = next(
-            (path for path in ancestors if tree.types.get(path, ()) is owner_type), ancestors[0]
+            (path for path in ancestors if tree.types.get(path, ()) is owner_type), ".".join(parts)
         )
         prefix = f"{root}.".lstrip(".")
         inside = (tree.paths.get(identity, "") for identity, _ in reversed(stack))

@@ -67,6 +67,7 @@ def checkpoint(
     }
     _validate(function, args, kwargs, settings)
     if function is None:
+        as_policy(policy)
         return functools.partial(_decorate, settings)
     if torch.compiler.is_dynamo_compiling():
         if not torch.is_grad_enabled():
@@ -99,7 +100,6 @@ def _validate(function: Any, args: Any, kwargs: Any, settings: dict[str, Any]) -
 
 def _decorate(settings: dict[str, Any], function: Callable[..., Any]) -> Callable[..., Any]:
     _validate(function, (None,), {}, settings)
-    as_policy(settings["policy"])
 
     @functools.wraps(function, updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
@@ -147,23 +147,15 @@ def _run(
         early_stop=_first_given(early_stop, local.early_stop, stock_early_stop, not use_reentrant),
     )
     forward, replay = _contexts(policy, context_fn)
-    region = Region(function, args, kwargs, options, replay)
     if not isinstance(forward, Selection):
-        return region.forward(args, kwargs, forward)
+        return Region(function, args, kwargs, options, replay).forward(args, kwargs, forward)
 
     cache, hooks = forward.cache, autograd.active_hooks()
     cache.root = owner_of(function, args)
     cache.hooks = hooks if respect_saved_tensors_hooks else None
     if respect_saved_tensors_hooks is None and hooks is not None:
         cache.warn_of_hooks = hooks[1] is not unpack and not local.recomputing
-    cache.progress = region.saved_count
-    try:
-        result = region.forward(args, kwargs, forward)
-    finally:
-        cache.progress = int  # the region holds the cache, so this would be a cycle
-    if options.early_stop:
-        cache.forget_after(region.saved_count())
-    return result
+    return Region(function, args, kwargs, options, replay, cache).forward(args, kwargs, forward)
 
 
 def _contexts(policy: PolicyLike, context_fn: Callable[[], Any] | None) -> tuple[Any, Any]:

@@ -35,6 +35,12 @@ class Exhibit:
     overwritten: bool = False  # after it was saved, which plain autograd refuses too
 
 
+@dataclass(frozen=True)
+class Difference:
+    text: str
+    in_values: bool = False
+
+
 class Evidence:
     """A tensor is examined once nothing else can write to it, since some are filled after saving."""
 
@@ -85,26 +91,21 @@ class Evidence:
             flat = tensor.cpu().contiguous()
             exhibit.checksum = zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.nbytes))
 
-    def first_difference(self, replay: Evidence) -> str | None:
-        if len(replay.exhibits) != len(self.exhibits):
-            return (
-                f"it saved {len(replay.exhibits)} tensors, and forward saved {len(self.exhibits)}"
-            )
+    def first_difference(self, replay: Evidence) -> Difference | None:
+        counts = len(replay.exhibits), len(self.exhibits)
+        if counts[0] != counts[1]:
+            return Difference("it saved {} tensors, and forward saved {}".format(*counts))
         pairs = list(zip(self.exhibits, replay.exhibits, strict=True))
         for old, new in pairs:
             if old.metadata != new.metadata:
-                was, now = _describe(old), _describe(new)
-                return f"a tensor saved at {new.source} was {was} in forward, and is {now} now"
+                change = f"was {_describe(old)} in forward, and is {_describe(new)} now"
+                return Difference(f"a tensor saved at {new.source} {change}")
         with autograd.Unobserved():
-            samples = [
-                (a.sample, b.sample)
-                for a, b in pairs
-                if a.sample is not None and b.sample is not None
-            ]
-            identical = _all_equal(samples)
+            identical = _all_equal([(old.sample, new.sample) for old, new in pairs])
             for old, new in pairs:
                 if not _agree(old, new, identical):
-                    return f"a tensor saved at {new.source} has other values than in forward"
+                    text = f"a tensor saved at {new.source} has other values than in forward"
+                    return Difference(text, in_values=True)
         return None
 
 
@@ -122,8 +123,9 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((length,), (step,)).clone()
 
 
-def _all_equal(samples: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+def _all_equal(pairs: list[tuple[torch.Tensor | None, torch.Tensor | None]]) -> bool:
     """One comparison per device, since each makes an accelerator wait."""
+    samples = [(old, new) for old, new in pairs if old is not None and new is not None]
     for device in {old.device for old, _ in samples}:
         olds, news = zip(*(pair for pair in samples if pair[0].device == device), strict=True)
         if [len(old) for old in olds] != [len(new) for new in news]:

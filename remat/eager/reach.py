@@ -6,7 +6,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -90,6 +90,9 @@ class Reach:
             self._add([(name, value.args), (name, value.keywords)], True, depth)
         elif isinstance(value, MethodType):
             self._add([(name, value.__self__), (name, value.__func__)], False, depth)
+        elif isinstance(value, BuiltinMethodType):
+            if not isinstance(value.__self__, (list, dict)):
+                self._add([(name, value.__self__)], False, depth)
         elif isinstance(value, FunctionType):
             self._visit_function(value, depth + 1)
         elif knob := generator_knob(value):

@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from remat._torch import autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
 from remat.eager import ambient
-from remat.eager.evidence import Check, Evidence
+from remat.eager.cache import Cache
+from remat.eager.evidence import Check, Difference, Evidence
 from remat.eager.modes import Watch
 from remat.eager.state import State, Watched
 from remat.eager.switches import setting
@@ -56,9 +57,10 @@ class Region:
         kwargs: Any,
         options: Options,
         replay: Context,
+        cache: Cache | None = None,
     ) -> None:
         self._function, self._options, self._replay_context = function, options, replay
-        self._line = user_line()
+        self._cache, self._line = cache, user_line()
         leaves, self._structure = tree_flatten((args, kwargs))
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
         positions = {key: _Input(i) for i, key in enumerate(tensors)}
@@ -79,9 +81,6 @@ class Region:
         self._replayed: dict[Any, dict[int, torch.Tensor]] = {}  # by backward call
         self._ops: dict[str, list[str]] = {}
 
-    def saved_count(self) -> int:
-        return len(self._evidence.exhibits)
-
     def forward(self, args: Any, kwargs: Any, context: Context) -> Any:
         try:
             with saved_tensors_hooks(self._pack, unpack), self._logging("forward"), context:
@@ -92,6 +91,8 @@ class Region:
         if not self._finished:
             raise CheckpointError("context_fn's forward context swallowed an exception")
         self._state.settle()
+        if self._cache is not None and self._options.early_stop:
+            self._cache.prune(leave_out=self._options.check in ("samples", "values"))
         return result
 
     def release(self, index: int) -> None:
@@ -118,26 +119,32 @@ class Region:
 
     def _pack(self, tensor: torch.Tensor) -> Ticket:
         self._evidence.add(tensor)
-        return Ticket(self, self.saved_count() - 1)
+        if self._cache is not None:
+            self._cache.autograd_saved(tensor)
+        return Ticket(self, len(self._evidence.exhibits) - 1)
 
     def _checked_replay(self) -> list[torch.Tensor]:
         self._evidence.close()
         # If backward is called inside the region itself, forward has not got any further yet.
         stop = self._options.early_stop or not self._finished
         tensors, difference = self._replay(stop=stop)
-        if difference and stop and self._finished and "other values" in difference:
-            # The last op may fill a tensor after saving it.
+        if difference and stop and self._finished and difference.in_values:
+            # The last op may fill a tensor after saving it, or Python may read one that no op does.
             tensors.clear()
+            self._options = replace(self._options, early_stop=False)
+            if self._cache is not None:
+                self._cache.unneeded.clear()
             tensors, difference = self._replay(stop=False)
-            self._options = Options(**{**vars(self._options), "early_stop": False})
         if difference:
-            raise self._refusal(f"the replay differs from forward: {difference}. {self._advice()}")
+            raise self._refusal(
+                f"the replay differs from forward: {difference.text}. {self._advice()}"
+            )
         return tensors
 
-    def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], str | None]:
+    def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], Difference | None]:
         tensors: list[torch.Tensor] = []
         evidence = Evidence(self._options.check, locate=True)
-        wanted, running = self.saved_count(), True
+        wanted, running = len(self._evidence.exhibits), True
 
         def keep(tensor: torch.Tensor) -> torch.Tensor:
             tensor = autograd.detach(tensor)

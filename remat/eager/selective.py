@@ -1,12 +1,10 @@
-"""Keeps the results that a policy saves, and hands them back in place of running the op again."""
+"""The modes that put a region's ops to its policy, and replay the saved ones from a cache."""
 
 from __future__ import annotations
 
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -18,11 +16,9 @@ from remat._torch import (
     autograd,
     is_builtin,
     is_view_op,
-    storage_id,
-    tree_leaves,
-    tree_map,
 )
 from remat.eager.ambient import Reading, default_generators, generator_knob
+from remat.eager.cache import Cache, Call, Entry, only
 from remat.eager.modes import Mode
 from remat.eager.switches import local
 from remat.policy.answers import (
@@ -39,61 +35,6 @@ from remat.policy.naming import name_being_given
 from remat.policy.rules import warn_unmatched
 from remat.policy.safety import cannot_recompute, why_op_runs_once
 from remat.policy.source import user_line
-
-Hooks = tuple[Callable[..., Any], Callable[..., Any]]
-
-
-class Kept:
-    """One tensor of a saved op."""
-
-    def __init__(self, tensor: torch.Tensor, hooks: Hooks | None) -> None:
-        self.tensor: Any = autograd.detach(tensor)
-        self.version = autograd.version(tensor)
-        self._hooks = hooks
-        self.rewritten = False  # by a later op of the region, which the replay will run too
-
-    def store(self) -> None:
-        if self._hooks is not None:
-            self.tensor = self._hooks[0](self.tensor)
-
-    def copy_before_write(self) -> None:
-        if not self.rewritten:
-            self.tensor, self.rewritten = self.tensor.clone(), True
-
-    def is_intact(self) -> bool:
-        unwatched = self.rewritten or self._hooks is not None
-        return unwatched or autograd.version(self.tensor) == self.version
-
-    def take(self) -> torch.Tensor:
-        tensor = self.tensor if self._hooks is None else self._hooks[1](self.tensor)
-        return tensor.clone() if self.rewritten else autograd.detach(tensor)
-
-
-@dataclass
-class Entry:
-    result: Any  # with a Kept for each tensor
-    progress: int  # how many tensors autograd had saved when the op ran
-    generators: Reading | None  # after a random op: skipping it must still advance them
-
-    @property
-    def kept(self) -> list[Kept]:
-        return [self.result] if isinstance(self.result, Kept) else _only(Kept, self.result)
-
-
-class Cache:
-    """Shared by a region's two modes."""
-
-    def __init__(self, allow_mutation: bool) -> None:
-        self.entries: dict[Any, Entry] = {}
-        self.allow_mutation = allow_mutation
-        self.hooks: Hooks | None = None
-        self.warn_of_hooks = False
-        self.root: nn.Module | None = None
-        self.progress: Callable[[], int] = int
-
-    def forget_after(self, progress: int) -> None:
-        """A replay that stops early never reaches the ops after the last saved tensor."""
-        self.entries = {key: e for key, e in self.entries.items() if e.progress < progress}
 
 
 class _Selective(Mode):
@@ -128,8 +69,6 @@ class Selection(_Selective):
         self.owner_type: type | None = None  # read by remat's backend, like `policy_fn`
         self._decided: tuple[Any, Answer] | None = None
         self._paths: dict[int, dict[int, str]] = {}
-        self._keys: dict[int | None, Any] = {}  # of entries, by the storage that they keep
-        self._makers: dict[int | None, Any] = {}  # of every storage, for names
 
     def __enter__(self) -> Any:
         self._outer, self._entered_from = local.selections, _depth(sys._getframe(1))
@@ -139,7 +78,6 @@ class Selection(_Selective):
     def __exit__(self, *error: Any) -> None:
         local.selections = self._outer
         super().__exit__(*error)
-        self._keys, self._makers = {}, {}
         if error[0] is None:
             for entry in self.cache.entries.values():
                 for kept in entry.kept:
@@ -150,9 +88,10 @@ class Selection(_Selective):
         kwargs = kwargs or {}
         if func in SAC_IGNORED_OPS or self not in local.selections:
             return func(*args, **kwargs)
-        written = autograd.written_by(func, args, kwargs)
-        for tensor in written if not self.cache.allow_mutation else ():
-            entry = self.cache.entries.get(self._keys.pop(storage_id(tensor), None))
+        cache, written = self.cache, autograd.written_by(func, args, kwargs)
+        for tensor in written:
+            maker = cache.maker_of(tensor)
+            entry = cache.entries.get(maker.key) if maker and not cache.allow_mutation else None
             for kept in entry.kept if entry else ():
                 kept.copy_before_write()
         result = func(*args, **kwargs)
@@ -160,8 +99,10 @@ class Selection(_Selective):
         if is_view_op(func):
             if name_being_given() is not None:
                 self._rename(result, answer)
-        elif not written:
-            self._note(func, self._key(func, args), kwargs, result, answer)
+        elif written:
+            cache.record(None, _tensors_in(args, kwargs), written)
+        else:
+            self._note(func, args, kwargs, result, answer)
         return result
 
     def _answer(self, op: Any, args: Any, kwargs: Any, result: Any) -> Answer:
@@ -199,34 +140,30 @@ class Selection(_Selective):
                         return paths[id(module)]
         return ""
 
-    def _note(self, op: Any, key: Any, kwargs: Any, result: Any, answer: Answer) -> None:
+    def _note(self, op: Any, args: Any, kwargs: Any, result: Any, answer: Answer) -> None:
         reason = why_op_runs_once(op)
         if reason and answer is CheckpointPolicy.MUST_RECOMPUTE:
             raise cannot_recompute(op, user_line(), reason)
-        tensors = [result] if isinstance(result, torch.Tensor) else _only(torch.Tensor, result)
+        tensors = only(torch.Tensor, result)
+        call = self.cache.record(self._key(op, args), _tensors_in(args, kwargs), tensors)
+        call.answer = answer
+        if not (reason or _draws(op)) and _is_plain(result):
+            call.blank = result.shape, result.stride(), result.dtype, result.device
         if reason or answer in RUNS_ONCE:
-            self._keep(key, result, tensors, _generators_after(op, kwargs, tensors))
-        # A name can stand in for the op only if it covers all that the op did.
-        nameable = not reason and result is tensors[0] if tensors else False
-        for tensor in tensors:
-            self._makers[storage_id(tensor)] = (
-                (key, answer, _layout(tensor)) if nameable and not _draws(op) else None
-            )
+            self._keep(call, result, _generators_after(op, kwargs, tensors))
 
     def _rename(self, alias: torch.Tensor, answer: Answer) -> None:
-        maker = self._makers.get(storage_id(alias))
-        if maker is None:
+        """A name can stand in for an op only if the named tensor is all that the op left behind."""
+        maker = self.cache.maker_of(alias)
+        if maker is None or maker.blank is None:
             return
-        key, made_answer, (layout, dtype) = maker
-        if with_name(made_answer, answer) not in RUNS_ONCE:
-            self.cache.entries.pop(key, None)
-        elif key not in self.cache.entries and dtype == alias.dtype and not autograd.version(alias):
-            result = autograd.detach(alias, layout)
-            self._keep(key, result, [result], None)
+        shape, strides, dtype, _ = maker.blank
+        if with_name(maker.answer, answer) not in RUNS_ONCE:
+            self.cache.entries.pop(maker.key, None)
+        elif maker.key not in self.cache.entries and dtype == alias.dtype:
+            self._keep(maker, autograd.detach(alias, (shape, strides, 0)), None)
 
-    def _keep(
-        self, key: Any, result: Any, tensors: list[torch.Tensor], generators: Reading | None
-    ) -> None:
+    def _keep(self, call: Call, result: Any, generators: Reading | None) -> None:
         cache = self.cache
         if cache.warn_of_hooks:
             cache.warn_of_hooks = False
@@ -235,9 +172,7 @@ class Selection(_Selective):
                 "respect_saved_tensors_hooks=True to send them through, or False to keep this.",
                 stacklevel=2,
             )
-        kept = _map(torch.Tensor, lambda tensor: Kept(tensor, cache.hooks), result)
-        cache.entries[key] = Entry(kept, cache.progress(), generators)
-        self._keys.update(dict.fromkeys(map(storage_id, tensors), key))
+        cache.entries[call.key] = Entry(result, cache.hooks, generators)
 
 
 class Recall(_Selective):
@@ -245,19 +180,18 @@ class Recall(_Selective):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        entries = self.cache.entries
-        if not entries or func in SAC_IGNORED_OPS or is_view_op(func):
+        cache = self.cache
+        if not (cache.entries or cache.unneeded) or func in SAC_IGNORED_OPS or is_view_op(func):
             return func(*args, **kwargs)
         key = self._key(func, args)
+        if blank := cache.unneeded.get(key):
+            shape, strides, dtype, device = blank
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
         last_use = autograd.backward_id() != -1 and not autograd.keeps_graph()
-        entry = entries.pop(key, None) if last_use else entries.get(key)
-        if entry is None or not (
-            self.cache.allow_mutation or all(k.is_intact() for k in entry.kept)
-        ):
-            return func(*args, **kwargs)
-        if entry.generators is not None:
-            entry.generators.restore()
-        return _map(Kept, Kept.take, entry.result)
+        entry = cache.entries.pop(key, None) if last_use else cache.entries.get(key)
+        if entry and (cache.allow_mutation or all(kept.is_intact() for kept in entry.kept)):
+            return entry.take()
+        return func(*args, **kwargs)
 
 
 def selective_contexts(
@@ -280,23 +214,20 @@ def _generators_after(op: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Read
     return Reading([own] if own else default_generators(tensor.device for tensor in tensors))
 
 
-def _layout(tensor: torch.Tensor) -> Any:
-    plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return (
-        ((tensor.shape, tensor.stride(), tensor.storage_offset()), tensor.dtype)
-        if plain
-        else (None, None)
-    )
+def _is_plain(result: Any) -> bool:
+    """Integers are never left blank, since they may be indices."""
+    dense = type(result) is torch.Tensor and result.layout is torch.strided and not result.is_nested
+    return dense and result.is_floating_point()
 
 
-def _only(kind: type, tree: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, kind)]
-
-
-def _map(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, kind):
-        return function(tree)
-    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
+def _tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
 
 
 def _depth(frame: FrameType | None) -> int:

@@ -24,6 +24,7 @@ from remat.policy.answers import (
 )
 from remat.policy.modules import owner_of, textual_path
 from remat.policy.naming import NAME_KEY
+from remat.policy.rules import as_constant, from_constant
 
 
 def create_selective_checkpoint_contexts(
@@ -49,16 +50,16 @@ def trace_region(
     options = {} if context_fn is None else {"context_fn": context_fn}
     if policy is not None:
         owner = owner_of(function, args)
-        owner_type = None if owner is None else type(owner)
-        options = {"context_fn": functools.partial(_contexts, policy, owner_type)}
+        owner_type = None if owner is None or owner is function else type(owner)
+        options = {"context_fn": functools.partial(_contexts, as_constant(policy), owner_type)}
     return stock.checkpoint(
         lambda *a: function(*a, **kwargs), *args, use_reentrant=False, **options
     )
 
 
 def _contexts(policy_like: PolicyLike, owner_type: type | None) -> tuple[Any, Any]:
-    """`owner_type` is the class of the module that paths start from, if the region has one."""
-    policy = as_policy(policy_like)
+    """`owner_type` is the class of the module whose method the region is, if it is one."""
+    policy = as_policy(from_constant(policy_like))
     assert policy is not None
     if autograd.is_tracing():
         return stock.create_selective_checkpoint_contexts(_ForStockPartitioner(policy, owner_type))
@@ -94,7 +95,7 @@ class _ForStockPartitioner:
     def _path(self) -> str:
         inside = _module_stack()[len(self._around) :]
         paths = [path for path, _ in inside]
-        if not inside or self._owner_type in (None, inside[0][1]):
+        if not inside or self._owner_type is None:
             return textual_path(paths)
         owners = [path for path, kind in self._around[-1:] if kind is self._owner_type]
         parent = paths[0].rstrip("0123456789").rstrip(".").rpartition(".")[0]

@@ -20,16 +20,22 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Rates:
-    flops: float  # per second, in a large float32 matmul
-    half_speedup: float  # of a 16-bit matmul
-    bandwidth: float  # bytes per second
-    elements: float  # simple operations per second, in a pointwise kernel
-    draws: float  # random numbers per second
+    """Per second, but for `half_speedup` and `launch`."""
+
+    matmul: float  # FLOPs, in float32
+    convolution: float
+    depthwise: float  # a convolution with one channel to a group, which reuses little
+    half_speedup: float  # of all three, in 16 bits
+    bandwidth: float  # bytes
+    elements: float  # simple operations in a pointwise kernel
+    draws: float  # random numbers
     launch: float  # seconds per kernel
 
 
-_CPU = Rates(flops=1.5e11, half_speedup=1, bandwidth=3e10, elements=3e10, draws=4e8, launch=5e-6)
-_GPU = Rates(flops=5e13, half_speedup=8, bandwidth=2e12, elements=2e13, draws=4e11, launch=5e-6)
+# Two x86 cores with AVX2, from timings of single kernels.
+_CPU = Rates(9e10, 1.7e11, 5e10, 1, bandwidth=2.5e10, elements=3e10, draws=1.7e8, launch=5e-6)
+# A data-centre GPU, from data sheets.
+_GPU = Rates(5e13, 5e13, 5e12, 8, bandwidth=2e12, elements=2e13, draws=4e11, launch=5e-6)
 
 _MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten._int_mm}
 # In simple operations per element.
@@ -38,7 +44,8 @@ _WORK = {
     for work, names in {
         4: "div sqrt rsqrt reciprocal sum amax mean",
         10: "exp exp2 expm1 log log1p log2 sigmoid silu sin cos softplus elu var_mean",
-        16: "tanh erf gelu gelu_backward silu_backward mish _softmax _log_softmax",
+        16: "erf gelu gelu_backward silu_backward _softmax _log_softmax",
+        40: "tanh mish",
         8: "native_layer_norm native_group_norm _native_batch_norm_legit_functional",
     }.items()
     for name in names.split()
@@ -61,7 +68,7 @@ def _compute_seconds(node: fx.Node, rates: Rates, device: torch.device) -> float
         inner = (n for body in bodies for n in body.nodes if isinstance(n.target, OpOverload))
         return sum(seconds([n], n.all_input_nodes, device) for n in inner if not nodes.is_view(n))
     if count := flops(node):
-        return count / rates.flops / (rates.half_speedup if _itemsize(node) <= 2 else 1)
+        return count / _flop_rate(node, rates) / (rates.half_speedup if _itemsize(node) <= 2 else 1)
     if nodes.is_random(node) or nodes.op_name(node) in nodes.SEEDED:
         return nodes.numel(node) / rates.draws
     if isinstance(node.target, OpOverload) and not is_builtin(node.target):
@@ -70,6 +77,13 @@ def _compute_seconds(node: fx.Node, rates: Rates, device: torch.device) -> float
     return (
         _WORK.get(getattr(nodes.packet(node), "__name__", ""), 1) * _extent(node) / rates.elements
     )
+
+
+def _flop_rate(node: fx.Node, rates: Rates) -> float:
+    if nodes.packet(node) not in (aten.convolution, aten.convolution_backward):
+        return rates.matmul
+    depthwise = _shape(aot.argument(node, "weight"))[1] == 1
+    return rates.depthwise if depthwise else rates.convolution
 
 
 def flops(node: fx.Node) -> int:
@@ -88,7 +102,8 @@ def flops(node: fx.Node) -> int:
     if name.startswith("aten::_scaled_dot_product"):
         query, key = (_shape(aot.argument(node, argument)) for argument in ("query", "key"))
         matmuls = 5 if "backward" in name else 2
-        return 2 * matmuls * math.prod(query) * key[-2]
+        per_score = 1 if aot.argument(node, "is_causal") else 2  # half of them are skipped
+        return per_score * matmuls * math.prod(query) * key[-2]
     return 0
 
 

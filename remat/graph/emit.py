@@ -48,7 +48,7 @@ def emit(
     outputs = [late.pop(0) if output is _LATE else output for output in outputs]
     gradients = writer.results(results[num_fwd_outputs:])
     writer.graph.output(outputs + gradients).meta.update(lowered.step.graph.output_node().meta)
-    written = fx.GraphModule(joint, writer.graph)
+    written = aot.LazyGraphModule(joint, writer.graph)
     return aot.split(written, writer.saved(gradients), num_fwd_outputs, static_inputs)
 
 

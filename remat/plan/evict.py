@@ -20,7 +20,8 @@ class Style(IntEnum):
 
     SHARE = 0  # bring later repeats of the same ops forward, so that they run no more often
     REPEAT = 1  # leave later repeats where they are
-    THRIFTY = 2  # and do not count on holding an input any longer than it is held now
+    EARLY = 2  # and run right after the overrun, not right before the reader
+    THRIFTY = 3  # or do not count on holding an input any longer than it is held now
 
 
 @dataclass(frozen=True)
@@ -88,14 +89,15 @@ def evict_banned(timeline: Timeline, value: int) -> Eviction:
 
 
 class _Chain:
-    """Ops to run again in the stage of a value's next reader, latest first."""
+    """Ops to run again in one stage before a value's next reader, latest first."""
 
     def __init__(
         self, timeline: Timeline, value: int, time: int, style: Style, only_banned: bool = False
     ) -> None:
         self.timeline, self.time, self.style = timeline, time, style
         reader = timeline.next_read(value, time)
-        self.start = reader - reader % timeline.width
+        when = min(reader, time + timeline.width) if style is Style.EARLY else reader
+        self.start = when - when % timeline.width
         self.negligible = math.inf if only_banned else timeline.problem.sizes[value] / _NEGLIGIBLE
         self.ops: list[int] = []
         self.shared: list[int] = []

@@ -16,7 +16,7 @@ from remat.plan.timeline import Timeline
 
 MAX_EXTRA_FORWARDS = 3.0
 _RESOLUTION = 0.01  # of the least peak
-_PATIENCE = 60  # rounds without a gain
+_PATIENCE, _STALL = 200, 20  # rounds without a gain
 
 
 def fastest(problem: Problem, budget: int | None = None, room: int = 0) -> Schedule:
@@ -108,7 +108,7 @@ def _floor(problem: Problem) -> int:
 
 def _sweep(timeline: Timeline, budget: int, bias: Bias) -> bool:
     max_cost = MAX_EXTRA_FORWARDS * timeline.problem.forward_cost
-    max_steps = 2000 + 100 * timeline.width
+    max_steps = 2000 + 40 * timeline.width
     return sweep(timeline, budget, max_cost=max_cost, max_steps=max_steps, bias=bias)
 
 
@@ -117,16 +117,17 @@ def _allowance(timeline: Timeline) -> int:
     return min(1000 * timeline.width, 60_000)
 
 
-def _prune(timeline: Timeline, budget: int) -> None:
-    """Remove the repeats that the budget does not need, dearest bytes first."""
+def _prune(timeline: Timeline, budget: int, rng: random.Random | None = None) -> None:
+    """Remove the repeats that the budget does not need, dearest first."""
     problem = timeline.problem
+    by_byte = rng is None or rng.random() < 0.5
 
-    def price_per_byte(time: int) -> tuple[float, int]:
+    def dearness(time: int) -> tuple[float, int]:
         op = time % timeline.width
         size = sum(problem.sizes[value] for value in problem.ops[op].outputs)
-        return timeline.price[op] / max(size, 1), time
+        return timeline.price[op] / (max(size, 1) if by_byte else 1), time
 
-    for time in sorted(timeline.repeats, key=price_per_byte, reverse=True):
+    for time in sorted(timeline.repeats, key=dearness, reverse=True):
         mark = timeline.mark()
         if _remove(timeline, time) and timeline.peak > budget:
             timeline.undo(mark)
@@ -146,25 +147,42 @@ def _remove(timeline: Timeline, time: int) -> bool:
 
 
 def _improve(timeline: Timeline, budget: int) -> None:
-    """Undo a few evictions and sweep again with other preferences, for as long as that pays."""
+    """Disturb the plan and repair it, for as long as that pays."""
     _prune(timeline, budget)
     rng = random.Random(0)
     deadline = timeline.steps + _allowance(timeline)
+    best, best_repeats = _score(timeline), set(timeline.repeats)
     idle_rounds = 0
     while timeline.repeats and timeline.steps < deadline and idle_rounds < _PATIENCE:
         mark, before = timeline.mark(), _score(timeline)
-        repeats = sorted(timeline.repeats)
-        weights = [timeline.price[time % timeline.width] + 1e-12 for time in repeats]
-        undone = rng.choices(repeats, weights, k=rng.choice((1, 1, 2, 4, 16)))
-        for time in undone:
-            _remove(timeline, time)
-        shunned = timeline.problem.ops[undone[0] % timeline.width].outputs
-        fits = _sweep(timeline, budget, _noisy(rng, shunned if rng.random() < 0.5 else ()))
+        fits = _disturb(timeline, budget, rng)
         if fits:
-            _prune(timeline, budget)
-        idle_rounds = 0 if fits and _score(timeline) < before else idle_rounds + 1
-        if not fits or _score(timeline) > before:
+            _prune(timeline, budget, rng)
+        idle_rounds += 1
+        if fits and _score(timeline) < best:
+            best, best_repeats, idle_rounds = _score(timeline), set(timeline.repeats), 0
+        # After a long stall, a worse plan may lead somewhere new.
+        if not fits or (_score(timeline) > before and (idle_rounds + 1) % _STALL):
             timeline.undo(mark)
+    timeline.edit(best_repeats - timeline.repeats, timeline.repeats - best_repeats)
+
+
+def _disturb(timeline: Timeline, budget: int, rng: random.Random) -> bool:
+    """Undo some evictions, or all, and sweep again with other preferences."""
+    repeats = sorted(timeline.repeats)
+    weights = [timeline.price[time % timeline.width] + 1e-12 for time in repeats]
+    undone = rng.choices(repeats, weights, k=rng.choice((1, 1, 2, 4, 16)))
+    for time in undone:
+        _remove(timeline, time)
+    shunned = timeline.problem.ops[undone[0] % timeline.width].outputs
+    bias = _noisy(rng, shunned if rng.random() < 0.5 else ())
+    # Overshooting finds evictions that pay only together. Pruning takes back the rest.
+    if rng.random() < 0.3:
+        mark = timeline.mark()
+        if _sweep(timeline, int(budget * rng.uniform(0.85, 1)), bias):
+            return True
+        timeline.undo(mark)
+    return _sweep(timeline, budget, bias)
 
 
 def _score(timeline: Timeline) -> tuple[float, int]:
@@ -173,7 +191,7 @@ def _score(timeline: Timeline) -> tuple[float, int]:
 
 
 def _noisy(rng: random.Random, shunned: tuple[int, ...] = ()) -> Bias:
-    spread = rng.choice((0.1, 0.5, 2.0))
+    spread = rng.choice((0.1, 0.5, 2.0, 8.0))
     exact = rng.random() < 0.5  # bytes beyond the excess count for nothing
     factors: dict[int, float] = dict.fromkeys(shunned, 1000.0)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -16,6 +17,8 @@ from remat.policy.answers import OpSet, Policy, PolicyLike, as_policy
 class Combinable:
     """In `first | second`, `second` is asked only where `first` has no opinion."""
 
+    arguments: tuple[Any, ...]  # of the constructor
+
     def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
@@ -28,6 +31,7 @@ class Combinable:
 
 class FirstOpinion(Combinable):
     def __init__(self, *policies: Policy | None) -> None:
+        self.arguments = policies
         self.policies = [policy for policy in policies if policy is not None]
 
     def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,6 +45,7 @@ class FirstOpinion(Combinable):
 
 class Always(Combinable):
     def __init__(self, answer: CheckpointPolicy) -> None:
+        self.arguments = (answer,)
         self.answer = answer
 
     def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -49,6 +54,7 @@ class Always(Combinable):
 
 class ByOp(Combinable):
     def __init__(self, answer: CheckpointPolicy, ops: Sequence[Any]) -> None:
+        self.arguments = answer, tuple(ops)
         self.answer, self.ops = answer, OpSet(ops)
 
     def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,6 +67,7 @@ class ByPattern(Combinable):
     def __init__(self, answer: CheckpointPolicy, field: str, patterns: Sequence[str]) -> None:
         if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"pass one or more {field} patterns, each a str, not {patterns!r}")
+        self.arguments = answer, field, patterns
         self.answer, self.field, self.patterns = answer, field, patterns
         self._matches: dict[str, bool] = {}
         self._unmatched = dict.fromkeys(patterns)
@@ -94,6 +101,21 @@ class ByPattern(Combinable):
             )
             warnings.warn(f"remat: {pattern!r} matches no {self.field}. {hint}", stacklevel=2)
         self._unmatched = {}
+
+
+def as_constant(policy: Any) -> Any:
+    """Dynamo cannot hand on an object made in the code that it traces, but it can a partial."""
+    if not isinstance(policy, Combinable):
+        return policy
+    return functools.partial(_rebuild, type(policy), *[as_constant(a) for a in policy.arguments])
+
+
+def from_constant(constant: Any) -> Any:
+    return constant() if getattr(constant, "func", None) is _rebuild else constant
+
+
+def _rebuild(kind: type, *arguments: Any) -> Any:
+    return kind(*map(from_constant, arguments))
 
 
 def warn_unmatched(policy: Callable[..., Any] | None, modules: Iterable[str] = ()) -> None:

@@ -167,7 +167,7 @@ def test_an_ordinary_loop_does_not_warn_until_its_shapes_change():
 def test_an_overrun_lowers_the_target_by_the_simulations_error():
     rounds = Rounds(Bytes(1000))
     assert not rounds.accepts(Outcome(simulated=990, real=1090, costs_time=True))
-    assert rounds.target == Bytes(895)
+    assert rounds.target == Bytes(890)
     assert rounds.accepts(Outcome(simulated=890, real=990, costs_time=True))
 
 
@@ -175,7 +175,7 @@ def test_a_plan_that_wastes_its_budget_is_kept_if_a_larger_one_overruns():
     rounds, small = Rounds(Bytes(1000)), Outcome(simulated=1000, real=800, costs_time=True)
     assert not rounds.accepts(small)
     assert not rounds.accepts(Outcome(simulated=1190, real=1100, costs_time=True))
-    assert rounds.target == Bytes(1000)
+    assert rounds.target == Bytes(990)
     assert rounds.accepts(small)
 
 

@@ -1,5 +1,7 @@
 """Whatever is recomputed, a step leaves what plain eager PyTorch leaves."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -223,3 +225,10 @@ def test_a_second_backward_with_retain_graph(compiler):
     for _ in range(2):
         actual = torch.autograd.grad(loss, model.parameters(), retain_graph=True)
         torch.testing.assert_close(actual, expected)
+
+
+def test_inductor_reads_a_draw_from_pythons_random():
+    compiled = torch.compile(lambda x: x * random.uniform(1, 2), backend=remat.remat_backend())
+    random.seed(0)
+    actual = compiled(torch.ones(1, requires_grad=True)).item()
+    assert actual == pytest.approx(random.Random(0).uniform(1, 2))

@@ -23,13 +23,14 @@ def test_the_table_groups_blocks_and_gives_reasons():
     assert_expected_inline(
         re.sub(r"py:\d+", "py:N", str(report_of(Stack(depth=4), policy))),
         """\
-remat (aten): peak 644.1 KiB, baseline 644.1 KiB
-saves 576.0 KiB, recomputes 0 B, adds 0% compute
+remat (aten): peak 516.1 KiB, baseline 644.1 KiB
+saves 384.0 KiB, recomputes 192.0 KiB, adds 10% compute
 
-module             op          action  count       size  reason                   source
-blocks.{0-3}.up    addmm       saved       4  256.0 KiB  policy: MUST_SAVE        support.py:N
-blocks.{0-3}.drop  clone       saved       4  256.0 KiB  faster than recomputing  support.py:N
-blocks.{0-3}       add.Tensor  saved       4   64.0 KiB  faster than recomputing  support.py:N""",
+module              op          action      count       size  reason                    source
+blocks.{0-3}.up     addmm       saved           4  256.0 KiB  policy: MUST_SAVE         support.py:N
+blocks.{0-1,3}.act  gelu        recomputed      3  192.0 KiB  policy: PREFER_RECOMPUTE  support.py:N
+blocks.{0-3}        add.Tensor  saved           4   64.0 KiB  faster than recomputing   support.py:N
+blocks.2.act        gelu        saved           1   64.0 KiB  faster than recomputing   support.py:N""",
     )
 
 

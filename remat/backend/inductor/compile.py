@@ -37,14 +37,14 @@ def compile_graph(
     record = store.load(key)
     attempt = _Attempts(key, sites, budget)
     compiled = attempt.compile(gm, inputs)
-    if not attempt.compiled_anything:
-        if record is not None:
-            return compiled, record.report
+    if record is None and not attempt.compiled_anything:
         # PyTorch's cache has the graphs, but the report that belongs to them is gone.
         with dynamo.functorch_config.patch(enable_autograd_cache=False):
             compiled = attempt.compile(gm, inputs)
-    store.save(key, store.Record(attempt.report))
-    return compiled, attempt.report
+    if record is None or attempt.compiled_anything:
+        record = store.Record(attempt.report)
+        store.save(key, record)
+    return dynamo.with_random_inputs_as_traced(gm, compiled), record.report
 
 
 def _require_cpp_compiler(inputs: Sequence[Any]) -> None:

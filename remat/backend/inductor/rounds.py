@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from remat.plan.budget import Budget, Bytes, Least, Share
 
 _WELL_USED = 0.9
-_AIM = 0.995  # of the budget, when planning again: the next plan's error is not quite this one's
+_AIM = 0.99  # of the budget, so that a small error does not cost another compile
 _MAX_CORRECTIONS = 4
 
 
@@ -26,6 +26,8 @@ class Rounds:
         self.limit = budget.count if isinstance(budget, Bytes) else None
         # A share is of the real peak with no budget, so that plan is compiled first.
         self.target: Budget = None if isinstance(budget, Share) else budget
+        if self.limit is not None:
+            self.target = Bytes(int(_AIM * self.limit))
         self._overruns = 0
         self._fallback: Budget = None  # a target that fitted, though with room to spare
         self._settled = False

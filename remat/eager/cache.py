@@ -1,0 +1,128 @@
+"""What a selective region keeps from forward, and which of its other ops a replay can leave out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from remat._torch import autograd, storage_id, tree_leaves, tree_map
+from remat.eager.ambient import Reading
+
+Hooks = tuple[Callable[..., Any], Callable[..., Any]]
+
+
+class Kept:
+    """One tensor of a saved op."""
+
+    def __init__(self, tensor: torch.Tensor, hooks: Hooks | None) -> None:
+        self.tensor: Any = autograd.detach(tensor)
+        self.version = autograd.version(tensor)
+        self._hooks = hooks
+        self._rewritten = False  # by a later op of the region, which the replay will run too
+
+    def store(self) -> None:
+        if self._hooks is not None:
+            self.tensor = self._hooks[0](self.tensor)
+
+    def copy_before_write(self) -> None:
+        if not self._rewritten:
+            self.tensor, self._rewritten = self.tensor.clone(), True
+
+    def is_intact(self) -> bool:
+        unwatched = self._rewritten or self._hooks is not None
+        return unwatched or autograd.version(self.tensor) == self.version
+
+    def take(self) -> torch.Tensor:
+        tensor = self.tensor if self._hooks is None else self._hooks[1](self.tensor)
+        return tensor.clone() if self._rewritten else autograd.detach(tensor)
+
+
+class Entry:
+    """The result of a saved op."""
+
+    def __init__(self, result: Any, hooks: Hooks | None, generators: Reading | None) -> None:
+        self.generators = generators  # after a random op: skipping it must still advance them
+        self._result = _map(torch.Tensor, lambda tensor: Kept(tensor, hooks), result)
+        self.kept: list[Kept] = only(Kept, self._result)
+
+    def take(self) -> Any:
+        if self.generators is not None:
+            self.generators.restore()
+        return _map(Kept, Kept.take, self._result)
+
+
+@dataclass(eq=False)
+class Call:
+    """An op that forward ran."""
+
+    key: Any
+    progress: int  # how many tensors autograd had saved by then
+    reads: list[Call]
+    blank: tuple[Any, ...] | None = None  # shape, strides, dtype and device, if it may be left out
+    answer: Any = None
+    was_read: bool = False
+    needed: bool = False
+
+
+@dataclass
+class Cache:
+    """Shared by a region's two modes."""
+
+    allow_mutation: bool
+    root: nn.Module | None = None  # where module paths start
+    hooks: Hooks | None = None
+    warn_of_hooks: bool = False
+    entries: dict[Any, Entry] = field(default_factory=dict)
+    unneeded: dict[Any, tuple[Any, ...]] = field(default_factory=dict)
+    _calls: list[Call] = field(default_factory=list)
+    _makers: dict[int | None, Call] = field(default_factory=dict)  # by storage
+    _progress: int = 0
+
+    def maker_of(self, tensor: torch.Tensor) -> Call | None:
+        return self._makers.get(storage_id(tensor))
+
+    def record(
+        self, key: Any, inputs: Iterable[torch.Tensor], outputs: Iterable[torch.Tensor]
+    ) -> Call:
+        reads = [maker for tensor in inputs if (maker := self.maker_of(tensor))]
+        for maker in reads:
+            maker.was_read = True
+        call = Call(key, self._progress, reads)
+        self._calls.append(call)
+        self._makers.update((storage_id(tensor), call) for tensor in outputs)
+        return call
+
+    def autograd_saved(self, tensor: torch.Tensor) -> None:
+        self._progress += 1
+        if maker := self.maker_of(tensor):
+            maker.needed = True
+
+    def prune(self, *, leave_out: bool) -> None:
+        """For a replay that stops at the last saved tensor, drop what it will not reach or read."""
+        for call in reversed(self._calls):
+            if call.progress == self._progress:
+                self.entries.pop(call.key, None)
+            elif call.key in self.entries:
+                continue
+            elif leave_out and call.blank and call.was_read and not call.needed:
+                self.unneeded[call.key] = call.blank
+            else:
+                for maker in call.reads:
+                    maker.needed = True
+        self._calls, self._makers = [], {}
+
+
+def only(kind: type, tree: Any) -> list[Any]:
+    if isinstance(tree, kind):
+        return [tree]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, kind)]
+
+
+def _map(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, kind):
+        return function(tree)
+    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
