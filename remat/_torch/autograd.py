@@ -29,13 +29,13 @@ keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 exec_group = torch._C._get_graph_exec_group
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def can_hook_saved_tensors() -> bool:
     """Not under torch.func's transforms."""
-    enabled = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    enabled = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     return enabled and not torch._C._are_functorch_transforms_active()
 
 
@@ -50,6 +50,10 @@ def save_input(tensor: torch.Tensor) -> Any:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
 
 
 def tensors_using(storage: torch.UntypedStorage) -> int:
@@ -162,7 +166,9 @@ def last_graph_break() -> str:
 
 
 def is_sharded(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
+    module = (
+        None if type(tensor) is torch.nn.Parameter else sys.modules.get("torch.distributed.tensor")
+    )
     return module is not None and isinstance(tensor, module.DTensor)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -65,9 +66,9 @@ def default_generators(devices: Iterable[torch.device]) -> list[Knob]:
 
 def host_generators() -> list[Knob]:
     """Python's, and NumPy's if it is in use."""
-    knobs: list[Knob] = [(random.getstate, random.setstate)]
+    knobs: list[Knob] = [_if_changed(random.getstate, random.setstate)]
     if numpy := sys.modules.get("numpy.random"):
-        knobs.append((lambda: numpy.get_state(legacy=False), numpy.set_state))
+        knobs.append(_numpy_knob(numpy))
     return knobs
 
 
@@ -79,11 +80,19 @@ def generator_knob(value: Any) -> Knob | None:
         return value.getstate, value.setstate
     numpy = sys.modules.get("numpy.random")
     if numpy and isinstance(value, numpy.RandomState):
-        return lambda: value.get_state(legacy=False), value.set_state
+        return _numpy_knob(value)
     if numpy and isinstance(value, numpy.Generator):
         bits = value.bit_generator
         return lambda: bits.state, lambda state: setattr(bits, "state", state)
     return None
+
+
+def _numpy_knob(generator: Any) -> Knob:
+    """Setting NumPy's state is slow, so a pickle of it tells whether that is needed."""
+    return _if_changed(
+        lambda: pickle.dumps(generator.get_state(legacy=False)),
+        lambda state: generator.set_state(pickle.loads(state)),
+    )
 
 
 def _device_generator(module: Any, device: torch.device) -> Knob:
@@ -99,5 +108,5 @@ def _autocast(kind: str) -> Knob:
 
 
 def _if_changed(read: Callable[[], Any], write: Callable[[Any], object]) -> Knob:
-    """For a setting of the whole process, which other threads should see touched only if need be."""
+    """For state of the whole process, which other threads should see touched only if need be."""
     return read, lambda value: read() == value or write(value)

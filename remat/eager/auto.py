@@ -178,7 +178,7 @@ class AutoCheckpointer:
 def _after_each_backward_op(inputs: Any, outputs: list[torch.Tensor], hook: Any) -> None:
     """The step's peak comes in backward, when a layer's saved tensors and gradients are both held."""
     seen = {getattr(leaf, "grad_fn", None) for leaf in tree_leaves(inputs)} | {None}
-    pending = [tensor.grad_fn for tensor in outputs]
+    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
     while pending:
         node = pending.pop()
         # A parameter's node outlives the step. A marked one belongs to an earlier layer.

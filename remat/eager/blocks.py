@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 
 from torch import nn
 
@@ -25,7 +25,7 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _repeated_classes(model: nn.Module) -> set[type]:
-    members = defaultdict(int)
+    members: Counter[tuple[nn.Module, type]] = Counter()
     for container in model.modules():
         if isinstance(container, _CONTAINERS):
             for child in container.children():

@@ -55,7 +55,7 @@ def checkpoint(
     """
     if context_fn is stock.noop_context_fn:
         context_fn = None
-    settings = {
+    settings: dict[str, Any] = {
         "use_reentrant": use_reentrant,
         "preserve_rng_state": preserve_rng_state,
         "context_fn": context_fn,

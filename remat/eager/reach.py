@@ -6,6 +6,8 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
+from itertools import compress
+from operator import itemgetter, not_
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -17,6 +19,7 @@ from remat.eager.ambient import Knob, generator_knob
 from remat.policy.source import LIBRARIES
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+_tables_of = itemgetter(*autograd.MODULE_TABLES)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # Beyond these lie data sets, loggers and trainers. What is missed is caught when the replay is checked.
 _MAX_DEPTH = 5
@@ -27,6 +30,10 @@ def is_stateful(value: object) -> bool:
     if isinstance(value, (tuple, list)):
         return any(map(is_stateful, value[:_MAX_ITEMS]))
     return isinstance(value, (torch.Tensor, nn.Module))
+
+
+def not_plain(values: Any) -> Iterator[Any]:
+    return compress(values, map(not_, map(_PLAIN.__contains__, map(type, values))))
 
 
 class Cell(MutableMapping[str, Any]):
@@ -97,24 +104,22 @@ class Reach:
             self._visit_function(value, depth + 1)
         elif knob := generator_knob(value):
             self.generators.append(knob)
-        elif _is_users(type(value)) and isinstance(getattr(value, "__dict__", None), dict):
+        elif _is_users(value.__class__) and isinstance(getattr(value, "__dict__", None), dict):
             self._visit_container(name, vars(value), True, depth + 1)
 
     def _visit_module(self, module: nn.Module) -> None:
         attributes = vars(module)
         self.modules.append(module)
-        self.module_tables.append(attributes)
-        for table in autograd.MODULE_TABLES:
-            # FSDP swaps sharded weights for whole ones by its own schedule.
-            if table != "_parameters" or not any(
-                map(autograd.is_sharded, attributes[table].values())
-            ):
-                self.module_tables.append(attributes[table])
-        for table in ("_modules", "_parameters", "_buffers"):
-            self._add(attributes[table].items(), True, 0)
+        parameters, buffers, children, *hooks = _tables_of(attributes)
+        self.module_tables += (attributes, buffers, children, *hooks)
+        # FSDP swaps sharded weights for whole ones by its own schedule.
+        if not (parameters and any(map(autograd.is_sharded, parameters.values()))):
+            self.module_tables.append(parameters)
+        self._add((*children.items(), *parameters.items(), *buffers.items()), True, 0)
         if extra := attributes.keys() - _MODULE_INTERNALS:
             self._add([(key, attributes[key]) for key in extra], True, 1)
-        self._add([("forward", type(module).forward)], False, 2)
+        if id(type(module).forward) not in self._seen:
+            self._add([("forward", type(module).forward)], False, 2)
 
     def _visit_container(self, name: str, container: Any, owned: bool, depth: int) -> None:
         if len(container) > _MAX_ITEMS:
@@ -153,7 +158,7 @@ def _names(code: CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users(kind: type) -> bool:
+def _is_users(kind: Any) -> bool:
     """PyTorch's own objects, such as FSDP's state, have to keep moving forward in time."""
     package = (kind.__module__ or "").partition(".")[0]
     is_library = package in ("torch", "remat") or package in sys.stdlib_module_names

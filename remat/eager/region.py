@@ -143,17 +143,17 @@ class Region:
 
     def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], Difference | None]:
         tensors: list[torch.Tensor] = []
-        evidence = Evidence(self._options.check, locate=True)
+        evidence = Evidence(self._options.check)
         wanted, running = len(self._evidence.exhibits), True
 
         def keep(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = autograd.detach(tensor)
+            detached = tensor.detach()
             if running and not (stop and len(tensors) == wanted):
-                tensors.append(tensor)
-                evidence.add(tensor)
+                tensors.append(detached)
+                evidence.add(tensor, user_line())
             if running and stop and len(tensors) == wanted:
                 raise _EnoughError
-            return tensor
+            return detached
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())

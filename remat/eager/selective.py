@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
 
 from remat._torch import (
     SAC_IGNORED_OPS,
@@ -35,6 +36,18 @@ from remat.policy.naming import name_being_given
 from remat.policy.rules import warn_unmatched
 from remat.policy.safety import cannot_recompute, why_op_runs_once
 from remat.policy.source import user_line
+
+
+class _Context(SelectiveCheckpointContext):
+    """Finds the module only for a policy that asks."""
+
+    def __init__(self, op_output: Any, name: str | None, find_module: Callable[[], str]) -> None:
+        self.is_recompute, self.op_output, self.name = False, op_output, name
+        self._find_module = find_module
+
+    @functools.cached_property
+    def module(self) -> str:  # type: ignore[override]
+        return self._find_module()
 
 
 class _Selective(Mode):
@@ -71,7 +84,7 @@ class Selection(_Selective):
         self._paths: dict[int, dict[int, str]] = {}
 
     def __enter__(self) -> Any:
-        self._outer, self._entered_from = local.selections, _depth(sys._getframe(1))
+        self._outer, self._entered_from = local.selections, len(_module_calls(sys._getframe(1)))
         local.selections = (*self._outer, self)
         return super().__enter__()
 
@@ -113,21 +126,17 @@ class Selection(_Selective):
         return first._decided[1] if first._decided and first._decided[0] is op else None
 
     def _ask_all(self, op: Any, args: Any, kwargs: Any, result: Any) -> Answer:
-        calls = _module_calls(sys._getframe())
+        caller, name = sys._getframe(1), name_being_given()
         for selection in reversed(local.selections):
             if selection.policy_fn is not None:
-                ctx = SelectiveCheckpointContext(
-                    is_recompute=False,
-                    op_output=result,
-                    name=name_being_given(),
-                    module=selection._path(calls),
-                )
+                ctx = _Context(result, name, functools.partial(selection._path, caller))
                 if (answer := ask(selection.policy_fn, ctx, op, args, kwargs)) is not None:
                     return answer
         return None
 
-    def _path(self, calls: list[tuple[int, nn.Module]]) -> str:
-        modules = [module for depth, module in calls if depth > self._entered_from]
+    def _path(self, frame: FrameType) -> str:
+        calls = _module_calls(frame)
+        modules = [call.f_locals["self"] for call in calls[: len(calls) - self._entered_from]]
         if not modules:
             return ""
         for root in (self.cache.root, modules[-1]):
@@ -201,6 +210,7 @@ def selective_contexts(
     return Selection(policy, cache), Recall(cache)
 
 
+@functools.lru_cache(maxsize=2048)
 def _draws(op: Any) -> bool:
     """A custom op may, without saying so."""
     tags = getattr(op, "tags", None)
@@ -230,16 +240,11 @@ def _tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
     return found
 
 
-def _depth(frame: FrameType | None) -> int:
-    """How many module calls are in progress."""
-    return len(_module_calls(frame))
-
-
-def _module_calls(frame: FrameType | None) -> list[tuple[int, nn.Module]]:
-    """The modules being called, innermost first, each with its depth."""
-    modules = []
+def _module_calls(frame: FrameType | None) -> list[FrameType]:
+    """The frames of the modules being called, innermost first."""
+    calls = []
     while frame is not None:
         if frame.f_code is autograd.MODULE_CALL:
-            modules.append(frame.f_locals["self"])
+            calls.append(frame)
         frame = frame.f_back
-    return list(zip(range(len(modules), 0, -1), modules, strict=True))
+    return calls

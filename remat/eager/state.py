@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from remat._torch import autograd, storage_id
-from remat.eager.reach import Reach, is_stateful
+from remat.eager.reach import Reach, is_stateful, not_plain
+from remat.eager.tables import Contents
 
 _SMALL_BYTES = 64 * 1024
 _ABSENT = object()
@@ -25,15 +24,15 @@ _writes_large: weakref.WeakKeyDictionary[Any, dict[Any, bool]] = weakref.WeakKey
 class Watched:
     """A tensor that a region may read, with a copy of its contents if it may also write them."""
 
+    copy: torch.Tensor | None = None
+    written = small = False
+
     def __init__(self, name: object, tensor: torch.Tensor, copy_large: bool) -> None:
         self.name, self.ref, self.version = name, weakref.ref(tensor), autograd.version(tensor)
-        self.copy: torch.Tensor | None = None
-        self.written = False
-        self.small = False
-        if not isinstance(tensor, nn.Parameter) and _is_dense(tensor):
-            self.small = tensor.numel() * tensor.element_size() <= _SMALL_BYTES
+        if _is_copyable(tensor):
+            self.small = tensor.nbytes <= _SMALL_BYTES
             if self.small or copy_large:
-                self.copy = tensor.detach().clone()
+                self.copy = (tensor.detach() if tensor.requires_grad else tensor).clone()
 
     def has_new_version(self) -> bool:
         tensor = self.ref()
@@ -42,8 +41,9 @@ class Watched:
     def differs(self) -> bool:
         """BatchNorm and `.data` write without a new version. Comparing would stall an accelerator."""
         tensor = self.ref()
-        if tensor is None or self.copy is None or self.has_new_version():
-            return self.has_new_version()
+        changed = tensor is not None and autograd.version(tensor) != self.version
+        if tensor is None or self.copy is None or changed:
+            return changed
         if self.small and tensor.device.type != "cpu":
             return not tensor.requires_grad
         return not torch.equal(tensor, self.copy)
@@ -51,7 +51,7 @@ class Watched:
     def stand_in(self, requires_grad: bool) -> torch.Tensor:
         """Not a leaf, so that the replay may write to it."""
         assert self.copy is not None
-        return self.copy.detach().requires_grad_(requires_grad).clone()
+        return (self.copy.detach().requires_grad_() if requires_grad else self.copy).clone()
 
 
 class State:
@@ -60,8 +60,8 @@ class State:
     def __init__(self, function: Any, inputs: list[torch.Tensor], others: list[Any]) -> None:
         reach = Reach(function, others)
         self.generators = reach.generators
-        self._tables = [(table, table.copy()) for table in reach.module_tables]
-        self._owned = [(container, _contents(container)) for container in reach.owned]
+        self._modules = Contents(reach.module_tables, [])
+        self._owned = [(each, _contents_of(each), _holds_state(each)) for each in reach.owned]
         self._loose = [(table, keys, _entries(table, keys)) for table, keys in reach.loose]
 
         # A region's first run copies everything, to learn whether later ones need to.
@@ -86,11 +86,7 @@ class State:
         lessons, code = self._lesson
         wrote_large = any(w.written and not w.small for w in (*self.inputs, *self._watched))
         lessons[code] = lessons.get(code, False) or wrote_large
-        self._owned = [
-            (container, before)
-            for container, before in self._owned
-            if _holds_state(before) or _holds_state(container)
-        ]
+        self._owned = [entry for entry in self._owned if entry[2] or _holds_state(entry[0])]
 
     def lost(self) -> dict[int | None, Watched]:
         """The tensors that have been overwritten and cannot be brought back, by storage."""
@@ -113,23 +109,27 @@ class State:
             pairs = [(w.ref(), w) for w in self._watched if w.copy is not None]
             stale = [(t, w) for t, w in pairs if t is not None and (w.written or w.differs())]
             stand_ins = {id(tensor): w.stand_in(tensor.requires_grad) for tensor, w in stale}
-        whole = self._tables + self._owned
-        now = [(container, _contents(container)) for container, _ in whole]
+        swap = functools.partial(_swapped, stand_ins) if stand_ins else list
+        then = [self._modules, *(contents for _, contents, _ in self._owned)]
+        now = [contents.now() for contents in then]
         now_loose = [_entries(table, keys) for table, keys, _ in self._loose]
         try:
-            for container, before in whole:
-                _refill(container, _swapped(before, stand_ins) if stand_ins else before)
+            for old, new in zip(then, now, strict=True):
+                old.put_back(new, swap)
             for table, keys, before in self._loose:
-                _reset_stateful(table, keys, _swapped(before, stand_ins))
+                _reset_stateful(
+                    table, keys, dict(zip(before, swap([*before.values()]), strict=True))
+                )
             yield
         finally:
-            for container, contents in now:
-                _refill(container, contents)
+            for contents in now:
+                contents.put_back(contents.now())
             for (table, keys, _), entries in zip(self._loose, now_loose, strict=True):
                 _reset_stateful(table, keys, entries)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def _is_copyable(tensor: torch.Tensor) -> bool:
+    """A Parameter, being of another type, is not."""
     plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
     return plain and not (tensor.is_meta or tensor.is_nested)
 
@@ -140,8 +140,8 @@ def _code_of(function: Any) -> Any:
     return getattr(function, "__code__", type(function))
 
 
-def _contents(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
+def _contents_of(container: Any) -> Contents:
+    return Contents([container], []) if isinstance(container, dict) else Contents([], [container])
 
 
 def _entries(table: Any, keys: Iterable[Any] | None) -> dict[Any, Any]:
@@ -150,38 +150,20 @@ def _entries(table: Any, keys: Iterable[Any] | None) -> dict[Any, Any]:
 
 def _holds_state(container: Any, depth: int = 0) -> bool:
     """A cache does, and is rewound. A list of log lines does not, and a replay adds to it."""
-    for value in container.values() if isinstance(container, dict) else container:
+    values = container.values() if isinstance(container, dict) else container
+    for value in not_plain(values):
         inner = value if isinstance(value, (dict, list)) else getattr(value, "__dict__", None)
         if is_stateful(value) or (depth < 2 and inner and _holds_state(inner, depth + 1)):
             return True
     return False
 
 
-def _swapped(value: Any, stand_ins: dict[int, torch.Tensor], top: bool = True) -> Any:
-    if top and isinstance(value, dict):
-        return {key: _swapped(each, stand_ins, False) for key, each in value.items()}
-    if top:
-        return [_swapped(each, stand_ins, False) for each in value]
-    if type(value) is tuple and is_stateful(value):
-        return tuple(_swapped(each, stand_ins, False) for each in value)
-    return stand_ins.get(id(value), value)
-
-
-def _refill(container: Any, contents: Any) -> None:
-    if not isinstance(container, dict):
-        if len(container) != len(contents) or not all(map(operator.is_, container, contents)):
-            container.clear()
-            container.extend(contents)
-    elif container or contents:
-        if list(container) != list(contents):
-            # Another thread may be reading a module's attributes, so those are never emptied.
-            for key in (
-                container.keys() - contents.keys() if "training" in contents else list(container)
-            ):
-                del container[key]
-        elif all(map(operator.is_, container.values(), contents.values())):
-            return
-        container.update(contents)
+def _swapped(stand_ins: dict[int, torch.Tensor], values: list[Any]) -> list[Any]:
+    swapped = list(map(stand_ins.get, map(id, values), values))
+    for index, value in enumerate(values):
+        if type(value) is tuple and not stand_ins.keys().isdisjoint(map(id, value)):
+            swapped[index] = tuple(_swapped(stand_ins, list(value)))
+    return swapped
 
 
 def _reset_stateful(table: Any, keys: Iterable[Any] | None, entries: dict[Any, Any]) -> None:

@@ -1,0 +1,56 @@
+"""Runs a benchmark on the GPU if there is one, and otherwise on the CPU. Run nothing beside it."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+
+from bench import eager, first_step, frontier, planner
+from bench.harness import DEVICE
+from bench.workloads import WORKLOADS
+
+PER_MODEL = {
+    "frontier": (frontier.run, ["neox", "dinov2", "convnext", "t5"]),
+    "eager": (eager.run, ["neox", "resnet"]),
+    "first-step": (first_step.run, ["neox"]),
+}
+PLANNER = {"optimality": planner.optimality, "scaling": planner.scaling}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("benchmark", nargs="?", default="frontier", choices=[*PER_MODEL, *PLANNER])
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=15, help="timed steps of each contender")
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/bench"), help="for JSON and the plot"
+    )
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    def write(results):
+        machine = {
+            "torch": torch.__version__,
+            "device": DEVICE.type,
+            "threads": torch.get_num_threads(),
+        }
+        text = json.dumps({"version": 1, **machine, "results": results}, indent=1)
+        (args.out / f"{args.benchmark}.json").write_text(text + "\n")
+
+    if args.benchmark in PLANNER:
+        write(PLANNER[args.benchmark]())
+        return
+    run, models = PER_MODEL[args.benchmark]
+    results = {}
+    for name in args.models or models:
+        results[name] = run(name, args.rounds)
+        write(results)
+    if args.benchmark == "frontier":
+        frontier.plot(results, args.out / "frontier.png")
+
+
+if __name__ == "__main__":
+    main()

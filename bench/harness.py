@@ -1,0 +1,98 @@
+"""One way of taking a step, and how such steps are compared."""
+
+import copy
+import ctypes
+import functools
+import statistics
+import sys
+import time
+
+import torch
+import torch.utils.checkpoint as stock
+import transformers
+
+from bench.workloads import WORKLOADS
+from remat.eager.blocks import find_blocks
+from remat.report.measure import peak_bytes
+
+MIB = 2**20
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+MATMULS = [
+    getattr(torch.ops.aten, name).default
+    for name in (
+        *("mm", "addmm", "bmm", "convolution", "_scaled_dot_product_flash_attention_for_cpu"),
+        *("_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"),
+    )
+]
+
+
+def load(name):
+    transformers.logging.set_verbosity_error()
+    torch._dynamo.config.recompile_limit = 64
+    if sys.platform == "linux":
+        # By default glibc unmaps each large tensor, and page faults would be most of what is timed.
+        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+    torch.manual_seed(0)
+    return WORKLOADS[name]().to(DEVICE)
+
+
+def per_block(library=stock, selective=False):
+    contexts = functools.partial(library.create_selective_checkpoint_contexts, MATMULS)
+    options = {"context_fn": contexts} if selective else {}
+    return functools.partial(library.checkpoint, use_reentrant=False, **options)
+
+
+class Step:
+    """Forward and backward on its own copy of a model."""
+
+    def __init__(self, workload, backend=None, checkpoint=None, stock_budget=1.0):
+        self.model, self.inputs = copy.deepcopy(workload.model), workload.inputs
+        self.stock_budget = stock_budget
+        for block in find_blocks(self.model) if checkpoint else ():
+            block.forward = functools.partial(checkpoint, block.forward)
+        if backend == "inductor":  # Dynamo would reuse the graph of an equal backend
+            backend = functools.partial(torch._dynamo.lookup_backend("inductor"))
+        self.run = self.model
+        if backend is not None:
+            self.run = torch.compile(self.model, backend=backend, dynamic=False, fullgraph=True)
+
+    def __call__(self):
+        # transformers has side effects in its blocks, which would send a region back to eager.
+        with (
+            torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+            torch._functorch.config.patch(activation_memory_budget=self.stock_budget),
+        ):
+            output = self.run(**self.inputs)
+            output.loss.backward()
+        self.model.zero_grad()
+        if DEVICE.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def peak(self):
+        self()
+        return peak_bytes(self, DEVICE)
+
+
+def seconds(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def median_seconds(steps, rounds):
+    """The steps take turns, so that a slow spell on the machine hits them all."""
+    samples = [
+        [seconds(step) for step in steps.values()] for _ in progress(range(rounds), "timing")
+    ]
+    return dict(zip(steps, map(statistics.median, zip(*samples, strict=True)), strict=True))
+
+
+def progress(items, verb):
+    items = list(items)
+    for number, item in enumerate(items, start=1):
+        print(
+            f"{verb} {number}/{len(items)} {item if isinstance(item, str) else ''}", file=sys.stderr
+        )
+        yield item

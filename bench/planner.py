@@ -1,0 +1,77 @@
+"""The planner alone: how close it comes to the optimum, and how it scales."""
+
+import contextlib
+import statistics
+import tracemalloc
+from unittest import mock
+
+import remat
+from bench.harness import MIB, Step, progress, seconds
+from bench.referee import least_added_cost
+from bench.workloads import neox
+from remat import remat_backend
+from remat.backend.inductor import compile as inductor
+from remat.graph.partition import plan_graph
+from remat.plan.budget import Share
+from remat.plan.search import fastest, smallest
+from remat.plan.simulate import check
+from tests.plan.problems import random_step
+
+SOLVER_SECONDS = 20
+
+
+def optimality():
+    """Random steps of 20 to 100 ops, each at two budgets between its least and its plain peak."""
+    gaps = {True: [], False: []}
+    for length, seed in progress(((n, s) for n in (10, 20, 35, 50) for s in range(3)), "solving"):
+        problem = random_step(seed, length)
+        least, plain = (check(problem, plan(problem)).peak for plan in (smallest, fastest))
+        for share in (0.6, 0.2):
+            budget = int(least + share * (plain - least))
+            found = check(problem, fastest(problem, budget)).added_cost
+            verdict = least_added_cost(problem, budget, SOLVER_SECONDS)
+            if verdict.bound > 0:
+                gaps[verdict.is_exact].append(found / verdict.bound - 1)
+    rows = {}
+    for label, found in (
+        ("the optimum", gaps[True]),
+        ("a bound, the solver timing out", gaps[False]),
+    ):
+        if found:
+            rows[label] = {"cases": len(found), "mean": statistics.mean(found), "worst": max(found)}
+            print(
+                f"over {label}: {len(found)} cases, mean {rows[label]['mean']:.1%}, worst {max(found):.1%}"
+            )
+    return rows
+
+
+class _PlannedError(remat.RematError):
+    """Ends a compile once its plan is made."""
+
+
+def scaling():
+    """Language models of about 2,000 and 20,000 nodes, planned for Inductor but not compiled."""
+    rows = []
+
+    def plan_only(joint, origins, outputs, budget, compiler):
+        nodes = len(joint.graph.nodes)
+        plan = plan_graph(joint, origins, outputs, Share(0.3), compiler)
+        tracemalloc.start()
+        fastest(plan.problem, plan.budget)
+        memory = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        least = seconds(lambda: smallest(plan.problem))
+        rows.append({"nodes": nodes, "seconds": plan.seconds, "min": least, "bytes": memory})
+        print(
+            f"{nodes} nodes: {plan.seconds:.1f} s at 30%, {least:.1f} s of search at min, "
+            f"{memory / MIB:.1f} MiB of search state"
+        )
+        raise _PlannedError
+
+    for layers in progress((11, 115), "tracing"):
+        with (
+            mock.patch.object(inductor, "plan_graph", plan_only),
+            contextlib.suppress(_PlannedError),
+        ):
+            Step(neox(layers, width=48), remat_backend())()
+    return rows

@@ -1,0 +1,70 @@
+"""Training steps to measure: public architectures with random weights, sized for two CPU cores."""
+
+from dataclasses import dataclass
+
+import torch
+import transformers as hf
+
+
+@dataclass
+class Workload:
+    model: torch.nn.Module  # `model(**inputs).loss` is what gets differentiated
+    inputs: dict
+
+    def to(self, device):
+        inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
+        return Workload(self.model.to(device).train(), inputs)
+
+
+def _tokens(batch, length):
+    ids = torch.randint(1024, (batch, length))
+    return {"input_ids": ids, "labels": ids.clone()}
+
+
+def _images(batch, side):
+    return {
+        "pixel_values": torch.randn(batch, 3, side, side),
+        "labels": torch.randint(10, (batch,)),
+    }
+
+
+def neox(layers=6, width=192):
+    """A language model whose attention and MLP run side by side."""
+    config = hf.GPTNeoXConfig(
+        vocab_size=1024, hidden_size=width, intermediate_size=4 * width, num_hidden_layers=layers,
+        num_attention_heads=3, use_cache=False,
+    )  # fmt: skip
+    return Workload(hf.GPTNeoXForCausalLM(config), _tokens(4, 384))
+
+
+def dinov2():
+    """A vision transformer with a gated MLP and layer scales."""
+    config = hf.Dinov2Config(
+        hidden_size=192, num_hidden_layers=6, num_attention_heads=3, use_swiglu_ffn=True,
+        image_size=112, patch_size=8, num_labels=10,
+    )  # fmt: skip
+    return Workload(hf.Dinov2ForImageClassification(config), _images(8, 112))
+
+
+def convnext():
+    """Depthwise convolutions, and stages of unequal size."""
+    config = hf.ConvNextConfig(num_stages=2, hidden_sizes=[48, 96], depths=[3, 5], num_labels=10)
+    return Workload(hf.ConvNextForImageClassification(config), _images(16, 128))
+
+
+def t5():
+    """An encoder and a decoder, with dropout and a position bias that all layers share."""
+    config = hf.T5Config(
+        vocab_size=1024, d_model=128, d_kv=32, d_ff=512, num_layers=4, num_heads=4,
+        decoder_start_token_id=0, use_cache=False,
+    )  # fmt: skip
+    return Workload(hf.T5ForConditionalGeneration(config), _tokens(8, 128))
+
+
+def resnet():
+    """Bottleneck blocks with BatchNorm."""
+    config = hf.ResNetConfig(embedding_size=32, hidden_sizes=[128, 256, 512, 1024], num_labels=10)
+    return Workload(hf.ResNetForImageClassification(config), _images(16, 128))
+
+
+WORKLOADS = {build.__name__: build for build in (neox, dinov2, convnext, t5, resnet)}
