@@ -49,15 +49,14 @@ def save_input(tensor: torch.Tensor) -> Any:
 
 
 def version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # made under inference_mode
+        return 0
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
-
-
-def tensors_using(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself counts as a use
 
 
 def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
@@ -70,10 +69,16 @@ def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
 
 
 class Unobserved:
-    """Hides bookkeeping on plain tensors from the user's modes and policies."""
+    """Hides bookkeeping on plain tensors from autograd, and from the user's modes and policies."""
+
+    __slots__ = ("_guards",)
 
     def __enter__(self) -> None:
-        self._guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
+        self._guards = (
+            torch._C._DisableTorchDispatch(),
+            torch._C.DisableTorchFunction(),
+            torch._C._AutoDispatchBelowAutograd(),
+        )
         for guard in self._guards:
             guard.__enter__()
 

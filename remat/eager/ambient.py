@@ -28,6 +28,15 @@ class Reading:
         for (_, write), value in zip(self._knobs, self._values, strict=True):
             write(value)
 
+    def changed(self) -> Reading:
+        """This reading, of only the knobs that have moved since. Tensors are taken to have."""
+        moved = Reading(())
+        for knob, value in zip(self._knobs, self._values, strict=True):
+            if isinstance(value, torch.Tensor) or knob[0]() != value:
+                moved._knobs.append(knob)
+                moved._values.append(value)
+        return moved
+
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
         now = Reading(self._knobs)
@@ -44,8 +53,8 @@ def settings(devices: Iterable[torch.device]) -> list[Knob]:
     return [
         *(_autocast(kind) for kind in kinds if torch.amp.is_autocast_available(kind)),
         (autograd.function_modes, autograd.set_function_modes),  # the default device is one
-        _if_changed(torch.get_default_dtype, torch.set_default_dtype),
-        _if_changed(autograd.attention_backends, autograd.set_attention_backends),
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (autograd.attention_backends, autograd.set_attention_backends),
     ]
 
 
@@ -66,7 +75,7 @@ def default_generators(devices: Iterable[torch.device]) -> list[Knob]:
 
 def host_generators() -> list[Knob]:
     """Python's, and NumPy's if it is in use."""
-    knobs: list[Knob] = [_if_changed(random.getstate, random.setstate)]
+    knobs: list[Knob] = [(random.getstate, random.setstate)]
     if numpy := sys.modules.get("numpy.random"):
         knobs.append(_numpy_knob(numpy))
     return knobs
@@ -83,13 +92,13 @@ def generator_knob(value: Any) -> Knob | None:
         return _numpy_knob(value)
     if numpy and isinstance(value, numpy.Generator):
         bits = value.bit_generator
-        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+        return lambda: pickle.dumps(bits.state), lambda s: setattr(bits, "state", pickle.loads(s))
     return None
 
 
 def _numpy_knob(generator: Any) -> Knob:
-    """Setting NumPy's state is slow, so a pickle of it tells whether that is needed."""
-    return _if_changed(
+    """Pickled, because arrays do not compare with `!=`."""
+    return (
         lambda: pickle.dumps(generator.get_state(legacy=False)),
         lambda state: generator.set_state(pickle.loads(state)),
     )
@@ -105,8 +114,3 @@ def _autocast(kind: str) -> Knob:
         torch.set_autocast_dtype(kind, state[1])
 
     return lambda: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)), write
-
-
-def _if_changed(read: Callable[[], Any], write: Callable[[Any], object]) -> Knob:
-    """For state of the whole process, which other threads should see touched only if need be."""
-    return read, lambda value: read() == value or write(value)

@@ -7,34 +7,25 @@ the gradients are right, whatever else has changed.
 from __future__ import annotations
 
 import ctypes
+import weakref
 import zlib
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import compress
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from remat._torch import autograd
+from remat.policy.source import user_line
 
 Check = Literal["none", "metadata", "samples", "values"]
 
 _SAMPLES = 64
-_SMALL_BYTES = 16 * 1024
+_LAST_CONSTANTS = 3
 # Kernels save workspaces as bytes, and leave parts of them unset.
 _COMPARED = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int64}
-
-
-@dataclass(slots=True)
-class Exhibit:
-    """What is known of one saved tensor."""
-
-    metadata: tuple[torch.Size, torch.dtype, torch.device] | None
-    source: str = ""
-    sample: torch.Tensor | None = None  # until it joins the others
-    place: slice | None = None  # among the samples of its device
-    checksum: int | None = None
-    overwritten: bool = False  # after it was saved, which plain autograd refuses too
 
 
 @dataclass(frozen=True)
@@ -43,107 +34,101 @@ class Difference:
     in_values: bool = False
 
 
-_Open = tuple[Exhibit, torch.Tensor, int]  # with the tensor's version when it was saved
-
-
 class Evidence:
-    """A tensor is examined once nothing else can write to it, since some are filled after saving."""
+    """What one run saved. A replay's is made with forward's, to `compare` with.
 
-    def __init__(self, check: Check) -> None:
-        self.exhibits: list[Exhibit] = []
-        self._check = check
-        self._samples: dict[torch.device, torch.Tensor] = {}
-        self._held: list[_Open] = []
-        self._large: list[_Open] = []  # let go of as soon as possible
+    A tensor that needs a gradient is sampled as it is saved. One that does not, such as a mask, may be
+    filled afterwards, and is sampled at the end. Only the last few of those are, since the earlier
+    ones show in what was computed from them.
+    """
 
-    def add(self, tensor: torch.Tensor, source: str | None = None) -> None:
-        """Only a replay gives the `source` line. It holds all its tensors to the end anyway."""
-        known = self._check != "none" and not tensor.is_nested
-        exhibit = Exhibit(
-            (tensor.shape, tensor.dtype, tensor.device) if known else None, source or ""
+    def __init__(self, check: Check, forward: Evidence | None = None) -> None:
+        self.count = 0
+        self._check, self._forward = check, forward
+        self._metadata: list[Any] = []
+        self._samples: dict[int, torch.Tensor] = {}
+        self._checksums: dict[int, int] = {}
+        self._sources: dict[int, str] = {}
+        self._constants: deque[tuple[int, torch.Tensor]] = deque(
+            maxlen=None if check == "values" else _LAST_CONSTANTS
         )
-        self.exhibits.append(exhibit)
-        if not _is_activation(tensor):
-            return
-        if source is not None:
-            self._held.append((exhibit, tensor.detach(), autograd.version(tensor)))
-            return
-        with autograd.Unobserved():
-            entry = exhibit, tensor.detach(), autograd.version(tensor)
-            if tensor.nbytes <= _SMALL_BYTES:
-                self._held.append(entry)
-            else:
-                self._let_go()
-                self._large.append(entry)
+        self._previous: Callable[[], object] = object
 
-    def _let_go(self) -> None:
-        storages = [tensor.untyped_storage() for _, tensor, _ in self._large]
-        ours = list(map(id, storages))
-        shared = [autograd.tensors_using(storage) > ours.count(id(storage)) for storage in storages]
-        for entry, in_use in zip(self._large, shared, strict=True):
-            if not in_use:
-                self._examine(*entry, copy=True)
-        self._large = list(compress(self._large, shared))
+    def add(self, tensor: torch.Tensor) -> None:
+        index, self.count = self.count, self.count + 1
+        if self._check == "none":
+            return
+        metadata = None if tensor.is_nested else (tensor.shape, tensor.dtype, tensor.device)
+        self._metadata.append(metadata)
+        if self._forward is not None and self._forward._metadata[index : index + 1] != [metadata]:
+            self._sources[index] = user_line()
+        # A Parameter is watched by its version instead.
+        if self._check == "metadata" or type(tensor) is not torch.Tensor or metadata is None:
+            return
+        if not tensor.requires_grad:
+            self._constants.append((index, tensor))
+        elif (
+            self._previous() is not tensor
+        ):  # often one op saves it as output, and the next as input
+            self._previous = weakref.ref(tensor)
+            self._examine(index, tensor)
+            if self._forward is not None:
+                self._sources[index] = user_line()
 
     def close(self) -> None:
-        """Join the samples, so that one comparison, and one wait for an accelerator, covers them."""
-        entries, self._held, self._large = self._held + self._large, [], []
-        if not entries:
+        while self._constants:
+            self._examine(*self._constants.popleft())
+
+    def _examine(self, index: int, tensor: torch.Tensor) -> None:
+        if tensor.dtype not in _COMPARED or tensor.layout is not torch.strided or tensor.is_meta:
+            return
+        if type(autograd.base_of(tensor)) is nn.Parameter:
             return
         with autograd.Unobserved():
-            for entry in entries:
-                self._examine(*entry, copy=False)
-            pieces = {device: [joined] for device, joined in self._samples.items()}
-            ends = {device: len(joined) for device, joined in self._samples.items()}
-            for exhibit in self.exhibits:
-                if (sample := exhibit.sample) is not None:
-                    device, start = sample.device, ends.get(sample.device, 0)
-                    pieces.setdefault(device, []).append(sample)
-                    ends[device] = start + sample.shape[0]
-                    exhibit.sample, exhibit.place = None, slice(start, ends[device])
-            self._samples = {device: torch.cat(samples) for device, samples in pieces.items()}
+            # FSDP frees a gathered weight's memory as soon as its module returns.
+            stored = tensor.untyped_storage().nbytes()
+            if not stored or not tensor.numel():
+                return
+            self._samples[index] = _sample(tensor, stored).clone()
+            if self._check == "values":
+                flat = tensor.cpu().contiguous()
+                self._checksums[index] = zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.nbytes))
 
-    def _examine(self, exhibit: Exhibit, tensor: torch.Tensor, version: int, *, copy: bool) -> None:
-        exhibit.overwritten = autograd.version(tensor) != version
-        if self._check in ("none", "metadata") or tensor.dtype not in _COMPARED or tensor.is_meta:
-            return
-        # FSDP frees a gathered weight's memory as soon as its module returns.
-        stored = tensor.untyped_storage().nbytes()
-        if not stored or not tensor.numel():
-            return
-        sample = _sample(tensor, stored)
-        exhibit.sample = sample.clone() if copy else sample
-        if self._check == "values":
-            flat = tensor.cpu().contiguous()
-            exhibit.checksum = zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.nbytes))
-
-    def first_difference(self, replay: Evidence) -> Difference | None:
-        counts = len(replay.exhibits), len(self.exhibits)
-        if counts[0] != counts[1]:
-            return Difference("it saved {} tensors, and forward saved {}".format(*counts))
-        pairs = list(zip(self.exhibits, replay.exhibits, strict=True))
-        for old, new in pairs:
-            if old.metadata != new.metadata:
-                change = f"was {_describe(old)} in forward, and is {_describe(new)} now"
-                return Difference(f"a tensor saved at {new.source} {change}")
+    def compare(self) -> Difference | None:
+        forward = self._forward
+        assert forward is not None
+        if self.count != forward.count:
+            return Difference(f"it saved {self.count} tensors, and forward saved {forward.count}")
+        if self._metadata != forward._metadata:
+            index = next(i for i, m in enumerate(self._metadata) if m != forward._metadata[i])
+            was, now = _describe(forward._metadata[index]), _describe(self._metadata[index])
+            return Difference(f"{self._which(index)} was {was} in forward, and is {now} now")
+        shared = sorted(self._samples.keys() & forward._samples.keys())
+        pairs = [(forward._samples[index], self._samples[index]) for index in shared]
         with autograd.Unobserved():
-            theirs = replay._samples
-            same = all(d in theirs and s.equal(theirs[d]) for d, s in self._samples.items())
-            for old, new in pairs if not same or self._check == "values" else ():
-                if old.metadata is None or old.place is None or new.place is None:
-                    continue
-                _, dtype, device = old.metadata
-                before, after = self._samples[device][old.place], theirs[device][new.place]
-                if old.checksum != new.checksum or not _agree(before, after, dtype):
-                    text = f"a tensor saved at {new.source} has other values than in forward"
-                    return Difference(text, in_values=True)
+            if self._checksums == forward._checksums and _all_equal(pairs):
+                return None
+            for index, (before, after) in zip(shared, pairs, strict=True):
+                if self._checksums.get(index) != forward._checksums.get(index) or not _agree(
+                    before, after
+                ):
+                    return Difference(
+                        f"{self._which(index)} has other values than in forward", True
+                    )
         return None
 
+    def _which(self, index: int) -> str:
+        source = self._sources.get(index)
+        return f"a tensor saved at {source}" if source else f"saved tensor {index}"
 
-def _is_activation(tensor: torch.Tensor) -> bool:
-    """A weight, or a view of one, is watched by its version instead."""
-    plain = type(tensor) is torch.Tensor and type(autograd.base_of(tensor)) is not nn.Parameter
-    return plain and tensor.layout is torch.strided and not tensor.is_nested
+
+def _all_equal(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """One comparison per device, since each makes an accelerator wait."""
+    for device in {before.device for before, _ in pairs}:
+        before, after = zip(*(pair for pair in pairs if pair[0].device == device), strict=True)
+        if not torch.cat(before).equal(torch.cat(after)):
+            return False
+    return True
 
 
 def _sample(tensor: torch.Tensor, stored_bytes: int) -> torch.Tensor:
@@ -160,16 +145,19 @@ def _sample(tensor: torch.Tensor, stored_bytes: int) -> torch.Tensor:
     return tensor.as_strided((length,), (step,))
 
 
-def _agree(before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype) -> bool:
+def _agree(before: torch.Tensor, after: torch.Tensor) -> bool:
     """Kernels that add in any order give slightly different results on each run."""
-    before, after = before.cpu().double(), after.cpu().double()
-    tolerance = 0 if not dtype.is_floating_point else 3e-2 if dtype.itemsize == 2 else 1e-4
+    if before.shape != after.shape:  # laid out differently, and so sampled elsewhere
+        return True
+    if not before.is_floating_point():
+        return before.equal(after)
+    tolerance = 3e-2 if before.element_size() == 2 else 1e-4
     scale = before.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(before, after, tolerance, tolerance * scale, equal_nan=True)
 
 
-def _describe(exhibit: Exhibit) -> str:
-    if exhibit.metadata is None:
+def _describe(metadata: Any) -> str:
+    if metadata is None:
         return "a nested tensor"
-    shape, dtype, device = exhibit.metadata
+    shape, dtype, device = metadata
     return f"{dtype} of shape {list(shape)} on {device}"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +20,7 @@ from remat.eager.cache import Cache
 from remat.eager.evidence import Check, Difference, Evidence
 from remat.eager.modes import Watch
 from remat.eager.state import State, Watched
-from remat.eager.switches import setting
+from remat.eager.switches import local, setting
 from remat.errors import CheckpointError
 from remat.policy.source import user_line
 
@@ -49,6 +51,41 @@ class _EnoughError(Exception):
     """Ends a replay that has made every saved tensor."""
 
 
+class _Collector:
+    """Takes what a replay saves."""
+
+    def __init__(self, evidence: Evidence, stop_at: int | None, last: torch.Tensor | None) -> None:
+        self._evidence: Evidence | None = evidence
+        self._stop_at, self._last = stop_at, last
+        self._tensors: list[torch.Tensor] = []
+        self._versions: list[int] = []
+
+    def keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        detached = tensor.detach()
+        if self._evidence is None:
+            return detached
+        if len(self._tensors) != self._stop_at:
+            self._tensors.append(detached)
+            self._versions.append(autograd.version(tensor))
+            self._evidence.add(tensor)
+        if self._last is not None and len(self._tensors) + 1 == self._stop_at:
+            self.keep(self._last)
+        if len(self._tensors) == self._stop_at:
+            raise _EnoughError
+        return detached
+
+    def finish(self) -> tuple[list[torch.Tensor], set[int]]:
+        """The tensors, and which were overwritten after saving.
+
+        The replay's own graph may live on, and refers to this object, so it lets go of everything.
+        """
+        assert self._evidence is not None
+        self._evidence.close()
+        tensors, self._tensors, self._evidence, self._last = self._tensors, [], None, None
+        changed = map(operator.ne, map(autograd.version, tensors), self._versions)
+        return tensors, set(itertools.compress(itertools.count(), changed))
+
+
 class Region:
     def __init__(
         self,
@@ -67,16 +104,23 @@ class Region:
         self._leaves = [positions.get(id(leaf), leaf) for leaf in leaves]
         others = [leaf for leaf in leaves if id(leaf) not in tensors]
         self._state = State(function, list(tensors.values()), others)
+        _pass_back_outputs(tensors.values())
         self._inputs = [(autograd.save_input(t), t.requires_grad) for t in tensors.values()]
 
-        knobs = ambient.settings(self._state.devices)
-        if options.preserve_rng_state:
-            knobs += ambient.default_generators(self._state.devices)
-            knobs += ambient.host_generators() + self._state.generators
-        self._ambient = ambient.Reading(knobs)
+        devices = self._state.devices
+        generators = ambient.default_generators(devices) + ambient.host_generators()
+        generators += self._state.generators
+        self._generators = ambient.Reading(generators if options.preserve_rng_state else ())
+        self._settings = ambient.Reading(ambient.settings(devices))
 
         self._evidence = Evidence(options.check)
         self._finished = False
+        self._last_saved: Callable[[], object] = object
+        self._last_version = 0
+        self._output: tuple[torch.Tensor, int] | None = (
+            None  # the last saved tensor, and its version
+        )
+        self._overwritten_after_saving: set[int] = set()
         self._released: set[int] = set()
         self._replayed: dict[Any, dict[int, torch.Tensor]] = {}  # by backward call
         self._ops: dict[str, list[str]] = {}
@@ -91,9 +135,16 @@ class Region:
         if not self._finished:
             raise CheckpointError("context_fn's forward context swallowed an exception")
         self._state.settle()
+        self._generators = self._generators.changed()
+        local.last_region = weakref.ref(self)
         if self._cache is not None and self._options.early_stop:
             self._cache.prune(leave_out=self._options.check in ("samples", "values"))
         return result
+
+    def offer(self, tensor: torch.Tensor) -> None:
+        """The next region holds `tensor`. If it is the last one saved here, replay need not make it."""
+        if tensor is self._last_saved() and autograd.version(tensor) == self._last_version:
+            self._output = tensor.detach(), self._last_version
 
     def release(self, index: int) -> None:
         self._released.add(index)
@@ -101,11 +152,6 @@ class Region:
             tensors.pop(index, None)
 
     def fetch(self, index: int) -> torch.Tensor:
-        if self._evidence.exhibits[index].overwritten:
-            raise self._refusal(
-                "a tensor needed for gradient computation has been modified by an inplace operation "
-                "after it was saved, which fails without checkpointing too. Use the out-of-place op"
-            )
         group, task = autograd.exec_group(), autograd.backward_id()
         key = task if group is None else weakref.ref(group)
         if index not in self._replayed.get(key, ()):
@@ -115,13 +161,19 @@ class Region:
             self._replayed[key] = {i: t for i, t in enumerate(tensors) if i not in self._released}
             forget = _forgetter(weakref.ref(self), key)
             autograd.after_backward(forget) if group is None else weakref.finalize(group, forget)
+        if index in self._overwritten_after_saving:
+            raise self._refusal(
+                "a tensor needed for gradient computation has been modified by an inplace operation "
+                "after it was saved, which fails without checkpointing too. Use the out-of-place op"
+            )
         return self._replayed[key].pop(index)
 
     def _pack(self, tensor: torch.Tensor) -> Ticket:
         self._evidence.add(tensor)
+        self._last_saved, self._last_version = weakref.ref(tensor), autograd.version(tensor)
         if self._cache is not None:
             self._cache.autograd_saved(tensor)
-        return Ticket(self, len(self._evidence.exhibits) - 1)
+        return Ticket(self, self._evidence.count - 1)
 
     def _checked_replay(self) -> list[torch.Tensor]:
         self._evidence.close()
@@ -142,19 +194,10 @@ class Region:
         return tensors
 
     def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], Difference | None]:
-        tensors: list[torch.Tensor] = []
-        evidence = Evidence(self._options.check)
-        wanted, running = len(self._evidence.exhibits), True
-
-        def keep(tensor: torch.Tensor) -> torch.Tensor:
-            detached = tensor.detach()
-            if running and not (stop and len(tensors) == wanted):
-                tensors.append(detached)
-                evidence.add(tensor, user_line())
-            if running and stop and len(tensors) == wanted:
-                raise _EnoughError
-            return detached
-
+        output, self._output = self._output, None
+        last = output[0] if output and autograd.version(output[0]) == output[1] else None
+        evidence = Evidence(self._options.check, self._evidence)
+        collector = _Collector(evidence, self._evidence.count if stop else None, last)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             args, kwargs = self._arguments()
@@ -162,21 +205,19 @@ class Region:
                 setting("recomputing", True),
                 setting("selections", ()),
                 self._state.revisited(),
-                self._ambient.revisited(),
+                self._generators.revisited(),
+                self._settings.changed().revisited(),
                 autograd.autocast_cache(False),  # its casts would belong to the replay's graph
                 self._guard_against_lost_tensors(),
                 self._logging("replay"),
                 _reusable(self._replay_context),
-                saved_tensors_hooks(keep, lambda tensor: tensor),
+                saved_tensors_hooks(collector.keep, lambda tensor: tensor),
             ):
                 stack.enter_context(context)
             with contextlib.suppress(_EnoughError):
                 self._function(*args, **kwargs)
-            running = False
-            evidence.close()
-        # The replay's own graph may outlive it, and holds `keep`: leave that nothing to hold.
-        made, tensors[:] = list(tensors), []
-        return made, self._evidence.first_difference(evidence)
+            tensors, self._overwritten_after_saving = collector.finish()
+        return tensors, evidence.compare()
 
     def _arguments(self) -> tuple[Any, Any]:
         tensors = []
@@ -236,6 +277,14 @@ class _Input:
 @autograd.never_a_frame
 def unpack(ticket: Ticket) -> torch.Tensor:
     return autograd.without_dynamo(ticket.region.fetch)(ticket.index)
+
+
+def _pass_back_outputs(inputs: Iterable[torch.Tensor]) -> None:
+    """Under other hooks, inputs are not held as they are, and this would be the only copy."""
+    previous = local.last_region and local.last_region()
+    if previous is not None and autograd.active_hooks() is None:
+        for tensor in inputs:
+            previous.offer(tensor)
 
 
 def _forgetter(region: weakref.ref[Region], key: Any) -> Callable[[], None]:

@@ -32,7 +32,7 @@ class Watched:
         if _is_copyable(tensor):
             self.small = tensor.nbytes <= _SMALL_BYTES
             if self.small or copy_large:
-                self.copy = (tensor.detach() if tensor.requires_grad else tensor).clone()
+                self.copy = tensor.clone()
 
     def has_new_version(self) -> bool:
         tensor = self.ref()
@@ -108,7 +108,7 @@ class State:
         with autograd.Unobserved():
             pairs = [(w.ref(), w) for w in self._watched if w.copy is not None]
             stale = [(t, w) for t, w in pairs if t is not None and (w.written or w.differs())]
-            stand_ins = {id(tensor): w.stand_in(tensor.requires_grad) for tensor, w in stale}
+        stand_ins = {id(tensor): w.stand_in(tensor.requires_grad) for tensor, w in stale}
         swap = functools.partial(_swapped, stand_ins) if stand_ins else list
         then = [self._modules, *(contents for _, contents, _ in self._owned)]
         now = [contents.now() for contents in then]

@@ -14,6 +14,7 @@ class _Local(threading.local):
     debug: bool | None = None
     early_stop: bool | None = None
     recomputing: bool = False
+    last_region: Any = None  # a weak reference
     selections: tuple[Any, ...] = ()  # of the selective regions now in forward, outermost first
 
 

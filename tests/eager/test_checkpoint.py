@@ -307,3 +307,12 @@ def test_an_op_that_only_feeds_a_saved_one_is_skipped_unless_python_reads_it():
         == 0
     )
     assert_same_as_plain(scenario, policy=[aten.relu])
+
+
+def test_a_saved_output_that_the_next_region_holds_is_not_made_again():
+    def scenario(ck):
+        model = nn.Sequential(nn.Linear(D, D), nn.ReLU())
+        return model, ck(model, ck(model, rows()))
+
+    assert matmuls_in_backward(scenario(checkpoint)[1]) == 1
+    assert_same_as_plain(lambda ck: finish(*scenario(ck)))
