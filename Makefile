@@ -18,6 +18,9 @@ format: .venv/installed
 demo: .venv/installed
 	$(BIN)/python docs/examples/finetune.py
 
+bench: .venv/installed
+	$(BIN)/python -m bench
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0

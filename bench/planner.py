@@ -38,10 +38,9 @@ def optimality():
         ("a bound, the solver timing out", gaps[False]),
     ):
         if found:
-            rows[label] = {"cases": len(found), "mean": statistics.mean(found), "worst": max(found)}
-            print(
-                f"over {label}: {len(found)} cases, mean {rows[label]['mean']:.1%}, worst {max(found):.1%}"
-            )
+            mean, worst = statistics.mean(found), max(found)
+            rows[label] = {"cases": len(found), "mean": mean, "worst": worst}
+            print(f"over {label}: {len(found)} cases, mean {mean:.1%}, worst {worst:.1%}")
     return rows
 
 
