@@ -23,6 +23,7 @@ def remat_backend(
     slicing: bool = False,
     offload_dir: str | os.PathLike[str] | None = None,
     model: nn.Module | None = None,
+    measure_costs: bool = False,
 ) -> Backend:
     """A backend for `torch.compile` that gives the fastest backward pass within a memory budget.
 
@@ -34,6 +35,7 @@ def remat_backend(
         slicing: Reserved; must be False.
         offload_dir: Reserved; must be None.
         model: The root that module paths start from, when only a part of it is compiled.
+        measure_costs: Whether to time each library kernel on this device, in place of estimating it.
     """
     from remat.backend.backend import COMPILERS, Backend
 
@@ -41,11 +43,13 @@ def remat_backend(
         raise ValueError(f'compiler={compiler!r} is unknown. Pass "inductor" or "aten".')
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if not isinstance(measure_costs, bool):
+        raise TypeError(f"measure_costs must be True or False, not {measure_costs!r}")
     if slicing is not False:
         raise ValueError("slicing is not supported yet. Leave it out.")
     if offload_dir is not None:
         raise ValueError("offload_dir is not supported yet. Leave it out.")
-    return Backend(as_policy(policy), parse_budget(budget), compiler, model)
+    return Backend(as_policy(policy), parse_budget(budget), compiler, model, measure_costs)
 
 
 def remat_partition_fn(

@@ -49,7 +49,9 @@ def main():
     train("plain", plain, batches)
     train("checkpointed", checkpointed, batches)
     torch.testing.assert_close(checkpointed.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    print(f"All weights and all {len(list(plain.buffers()))} BatchNorm buffers are equal, bit for bit.")
+    print(
+        f"All weights and all {len(list(plain.buffers()))} BatchNorm buffers are equal, bit for bit."
+    )
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
+    "agree_across_ranks",
     "allocations",
     "has_declared_effect",
     "is_builtin",
@@ -58,6 +59,18 @@ def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
 
     slot = get_proxy_slot(mb_unwrap_functional_tensor(tensor), mode.tracer, None)
     return None if slot is None else slot.proxy.node
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def agree_across_ranks(key: str, value: str) -> str:
+    """The value that the first rank to get here gave. No rank waits for another."""
+    if not is_distributed():
+        return value
+    store = torch.distributed.distributed_c10d._get_default_store()
+    return store.compare_set(f"remat/{key}", "", value).decode()
 
 
 def allocations(run: Callable[[], object], device: torch.device) -> list[int]:

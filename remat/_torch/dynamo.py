@@ -15,12 +15,13 @@ from torch._dynamo.source import RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._guards import tracing
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from remat._torch.aot import SYMBOLIC, concrete
 
-__all__ = ["disable", "functorch_config"]
+__all__ = ["cache_dir", "disable", "functorch_config"]
 
 disable = torch.compiler.disable
 

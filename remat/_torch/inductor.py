@@ -18,7 +18,6 @@ from torch._inductor.custom_graph_pass import (
     get_custom_graph_passes,
 )
 from torch._inductor.exc import InvalidCxxCompiler
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from remat._torch.aot import concrete_expression
 
@@ -28,7 +27,6 @@ __all__ = [
     "CustomSchedulerPass",
     "InvalidCxxCompiler",
     "V",
-    "cache_dir",
     "compile_fx",
     "compile_fx_inner",
     "config",

@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from remat._torch import dynamo
 from remat.backend.limits import LimitWatch
+from remat.backend.request import Request
 from remat.backend.survey import survey
 from remat.errors import AnswerTypeError, RematError
 from remat.plan.budget import Budget
@@ -26,9 +27,15 @@ class Backend:
     __name__ = "remat"
 
     def __init__(
-        self, policy: Policy | None, budget: Budget, compiler: str, model: nn.Module | None
+        self,
+        policy: Policy | None,
+        budget: Budget,
+        compiler: str,
+        model: nn.Module | None,
+        measure_costs: bool,
     ) -> None:
         self._policy, self._budget, self._compiler, self._model = policy, budget, compiler, model
+        self._measure_costs = measure_costs
         self._graphs: list[GraphReport] = []
         self._limits = LimitWatch()
 
@@ -46,7 +53,8 @@ class Backend:
         compile_graph = importlib.import_module(COMPILERS[self._compiler]).compile_graph
         try:
             sites = survey(gm, inputs, self._policy, self._model)
-            compiled, report = compile_graph(gm, inputs, sites, self._budget)
+            request = Request(sites, self._budget, self._measure_costs)
+            compiled, report = compile_graph(gm, inputs, request)
         except (RematError, AnswerTypeError) as error:
             return _raising(error)
         if report is None:

@@ -131,6 +131,8 @@ def _run(
     respect_saved_tensors_hooks: bool | None,
     policy: PolicyLike,
 ) -> Any:
+    if function is call_with:
+        function, args, kwargs = args
     if not autograd.can_hook_saved_tensors():
         warnings.warn(
             f"remat: the region at {user_line()} saves no memory, because saved-tensor hooks are "

@@ -23,7 +23,8 @@ from remat.policy.source import user_line
 Check = Literal["none", "metadata", "samples", "values"]
 
 _SAMPLES = 64
-_LAST_CONSTANTS = 3
+_LAST = 2
+_PLAIN = (torch.Tensor, nn.Parameter)
 # Kernels save workspaces as bytes, and leave parts of them unset.
 _COMPARED = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int64}
 
@@ -37,9 +38,9 @@ class Difference:
 class Evidence:
     """What one run saved. A replay's is made with forward's, to `compare` with.
 
-    A tensor that needs a gradient is sampled as it is saved. One that does not, such as a mask, may be
-    filled afterwards, and is sampled at the end. Only the last few of those are, since the earlier
-    ones show in what was computed from them.
+    An activation is sampled as it is saved. A tensor that needs no gradient, such as a mask, may be
+    filled afterwards, and is sampled at the end. Of those, and of weights, only the last few are,
+    since the earlier ones show in what was computed from them.
     """
 
     def __init__(self, check: Check, forward: Evidence | None = None) -> None:
@@ -49,9 +50,9 @@ class Evidence:
         self._samples: dict[int, torch.Tensor] = {}
         self._checksums: dict[int, int] = {}
         self._sources: dict[int, str] = {}
-        self._constants: deque[tuple[int, torch.Tensor]] = deque(
-            maxlen=None if check == "values" else _LAST_CONSTANTS
-        )
+        last = None if check == "values" else _LAST
+        self._constants: deque[tuple[int, torch.Tensor]] = deque(maxlen=last)
+        self._weights: deque[tuple[int, torch.Tensor]] = deque(maxlen=last)
         self._previous: Callable[[], object] = object
 
     def add(self, tensor: torch.Tensor) -> None:
@@ -62,27 +63,25 @@ class Evidence:
         self._metadata.append(metadata)
         if self._forward is not None and self._forward._metadata[index : index + 1] != [metadata]:
             self._sources[index] = user_line()
-        # A Parameter is watched by its version instead.
-        if self._check == "metadata" or type(tensor) is not torch.Tensor or metadata is None:
+        if self._check == "metadata" or type(tensor) not in _PLAIN or metadata is None:
             return
-        if not tensor.requires_grad:
+        if type(tensor) is nn.Parameter or type(autograd.base_of(tensor)) is nn.Parameter:
+            self._weights.append((index, tensor))
+        elif not tensor.requires_grad:
             self._constants.append((index, tensor))
-        elif (
-            self._previous() is not tensor
-        ):  # often one op saves it as output, and the next as input
+        elif self._previous() is not tensor:  # one op's output is often the next one's input
             self._previous = weakref.ref(tensor)
             self._examine(index, tensor)
             if self._forward is not None:
                 self._sources[index] = user_line()
 
     def close(self) -> None:
-        while self._constants:
-            self._examine(*self._constants.popleft())
+        for waiting in (self._constants, self._weights):
+            while waiting:
+                self._examine(*waiting.popleft())
 
     def _examine(self, index: int, tensor: torch.Tensor) -> None:
         if tensor.dtype not in _COMPARED or tensor.layout is not torch.strided or tensor.is_meta:
-            return
-        if type(autograd.base_of(tensor)) is nn.Parameter:
             return
         with autograd.Unobserved():
             # FSDP frees a gathered weight's memory as soon as its module returns.
@@ -109,12 +108,10 @@ class Evidence:
             if self._checksums == forward._checksums and _all_equal(pairs):
                 return None
             for index, (before, after) in zip(shared, pairs, strict=True):
-                if self._checksums.get(index) != forward._checksums.get(index) or not _agree(
-                    before, after
-                ):
-                    return Difference(
-                        f"{self._which(index)} has other values than in forward", True
-                    )
+                exact = self._checksums.get(index) == forward._checksums.get(index)
+                if not (exact and _agree(before, after)):
+                    text = f"{self._which(index)} has other values than in forward"
+                    return Difference(text, in_values=True)
         return None
 
     def _which(self, index: int) -> str:

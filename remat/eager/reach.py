@@ -60,6 +60,31 @@ class Cell(MutableMapping[str, Any]):
         del self._cell.cell_contents
 
 
+class Slots(MutableMapping[int, Any]):
+    """A list's items, as a table whose length is not to be changed."""
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self._items)))
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: int) -> Any:
+        if index >= len(self._items):
+            raise KeyError(index)
+        return self._items[index]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        if index < len(self._items):
+            self._items[index] = value
+
+    def __delitem__(self, index: int) -> None:
+        pass
+
+
 class Reach:
     """Owned state belongs to a module or an argument. Loose state is in closures and globals."""
 
@@ -69,6 +94,7 @@ class Reach:
         self.owned: list[Any] = []  # lists, deques, dicts and objects' attributes
         self.loose: list[tuple[Any, Iterable[Any] | None]] = []  # with the keys of interest
         self.tensors: list[tuple[str, torch.Tensor]] = []
+        self.fixed: set[int] = set()  # ids of what is held where no stand-in can be put
         self.generators: list[Knob] = []
         self._seen: set[int] = set()
         self._pending: deque[tuple[str, Any, bool, int]] = deque()
@@ -93,6 +119,7 @@ class Reach:
         elif isinstance(value, (dict, list, deque, tuple)):
             self._visit_container(name, value, owned, depth + 1)
         elif isinstance(value, functools.partial):
+            self.fixed.update(map(id, value.args))
             self._add([(name, value.func)], False, depth)
             self._add([(name, value.args), (name, value.keywords)], True, depth)
         elif isinstance(value, MethodType):
@@ -134,6 +161,8 @@ class Reach:
             self.owned.append(container)
         elif isinstance(container, dict):
             self.loose.append((container, None))
+        elif any(map(is_stateful, container)):
+            self.loose.append((Slots(container), None))
 
     def _visit_function(self, function: FunctionType, depth: int) -> None:
         code = function.__code__
@@ -143,6 +172,7 @@ class Reach:
             variable = Cell(name, cell)
             self.loose.append((variable, None))
             self._add(variable.items(), False, depth)
+        self.fixed.update(map(id, function.__defaults__ or ()))
         self._add([("a default", value) for value in function.__defaults__ or ()], False, depth)
         if not code.co_filename.startswith(LIBRARIES):
             scope = function.__globals__

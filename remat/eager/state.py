@@ -6,6 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,8 +18,17 @@ from remat.eager.tables import Contents
 _SMALL_BYTES = 64 * 1024
 _ABSENT = object()
 
-# Whether a region writes to a large tensor, by its first module and its code.
-_writes_large: weakref.WeakKeyDictionary[Any, dict[Any, bool]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Lesson:
+    """Until its first backward a region copies large tensors, to learn whether it needs to."""
+
+    writes_large: bool = False
+    is_learnt: bool = False
+
+
+# By a region's first module, and then its code.
+_lessons: weakref.WeakKeyDictionary[Any, dict[Any, _Lesson]] = weakref.WeakKeyDictionary()
 
 
 class Watched:
@@ -29,6 +39,7 @@ class Watched:
 
     def __init__(self, name: object, tensor: torch.Tensor, copy_large: bool) -> None:
         self.name, self.ref, self.version = name, weakref.ref(tensor), autograd.version(tensor)
+        self.requires_grad = tensor.requires_grad
         if _is_copyable(tensor):
             self.small = tensor.nbytes <= _SMALL_BYTES
             if self.small or copy_large:
@@ -64,13 +75,15 @@ class State:
         self._owned = [(each, _contents_of(each), _holds_state(each)) for each in reach.owned]
         self._loose = [(table, keys, _entries(table, keys)) for table, keys in reach.loose]
 
-        # A region's first run copies everything, to learn whether later ones need to.
         code = _code_of(function)
-        self._lesson = _writes_large.setdefault(next(iter(reach.modules), code), {}), code
-        copy_large = self._lesson[0].get(code, True)
+        by_code = _lessons.setdefault(next(iter(reach.modules), code), {})
+        self._lesson = by_code.setdefault(code, _Lesson())
+        copy_large = self._lesson.writes_large or not self._lesson.is_learnt
         with autograd.Unobserved():
             self.inputs = [Watched("an input", tensor, copy_large) for tensor in inputs]
             self._watched = [Watched(name, tensor, copy_large) for name, tensor in reach.tensors]
+            for watched in self._watched if reach.fixed else ():
+                watched.copy = None if id(watched.ref()) in reach.fixed else watched.copy
             self.devices = {tensor.device for tensor in inputs}
             self.devices.update(tensor.device for _, tensor in reach.tensors)
 
@@ -83,9 +96,8 @@ class State:
             watched.copy = watched.copy if watched.written else None
         for watched in self._watched:
             watched.copy = watched.copy if watched.written or watched.small else None
-        lessons, code = self._lesson
-        wrote_large = any(w.written and not w.small for w in (*self.inputs, *self._watched))
-        lessons[code] = lessons.get(code, False) or wrote_large
+        if any(w.written and not w.small for w in (*self.inputs, *self._watched)):
+            self._lesson.writes_large = True
         self._owned = [entry for entry in self._owned if entry[2] or _holds_state(entry[0])]
 
     def lost(self) -> dict[int | None, Watched]:
@@ -96,10 +108,12 @@ class State:
     def rebound(self) -> list[str]:
         """The variables that have another value now, and that are not restored."""
         return [
-            str(key)
+            key
             for table, _, before in self._loose
             for key, value in before.items()
-            if table.get(key, _ABSENT) is not value and not is_stateful(value)
+            if table.get(key, _ABSENT) is not value
+            and isinstance(key, str)
+            and not is_stateful(value)
         ]
 
     @contextlib.contextmanager
@@ -109,11 +123,15 @@ class State:
             pairs = [(w.ref(), w) for w in self._watched if w.copy is not None]
             stale = [(t, w) for t, w in pairs if t is not None and (w.written or w.differs())]
         stand_ins = {id(tensor): w.stand_in(tensor.requires_grad) for tensor, w in stale}
+        self._lesson.is_learnt = True
+        held = ((w.ref(), w.requires_grad) for w in self._watched)
+        toggled = [t for t, was in held if type(t) is nn.Parameter and t.requires_grad != was]
         swap = functools.partial(_swapped, stand_ins) if stand_ins else list
         then = [self._modules, *(contents for _, contents, _ in self._owned)]
         now = [contents.now() for contents in then]
         now_loose = [_entries(table, keys) for table, keys, _ in self._loose]
         try:
+            _toggle(toggled)
             for old, new in zip(then, now, strict=True):
                 old.put_back(new, swap)
             for table, keys, before in self._loose:
@@ -122,10 +140,16 @@ class State:
                 )
             yield
         finally:
+            _toggle(toggled)
             for contents in now:
                 contents.put_back(contents.now())
             for (table, keys, _), entries in zip(self._loose, now_loose, strict=True):
                 _reset_stateful(table, keys, entries)
+
+
+def _toggle(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.requires_grad_(not parameter.requires_grad)
 
 
 def _is_copyable(tensor: torch.Tensor) -> bool:
@@ -159,7 +183,7 @@ def _holds_state(container: Any, depth: int = 0) -> bool:
 
 
 def _swapped(stand_ins: dict[int, torch.Tensor], values: list[Any]) -> list[Any]:
-    swapped = list(map(stand_ins.get, map(id, values), values))
+    swapped: list[Any] = list(map(stand_ins.get, map(id, values), values))
     for index, value in enumerate(values):
         if type(value) is tuple and not stand_ins.keys().isdisjoint(map(id, value)):
             swapped[index] = tuple(_swapped(stand_ins, list(value)))

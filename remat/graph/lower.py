@@ -22,6 +22,8 @@ CPU_RNG_STATE_BYTES = 5056
 # The loss and the one that backward starts from, when the caller makes them.
 CALLER_SCALAR_BYTES = 16
 
+Scratch = Callable[[fx.Node, torch.device], int]
+
 
 class Role(Enum):
     KERNEL = auto()
@@ -53,8 +55,8 @@ class Lowered:
         return _expand(self.step, self.fusion, roots, backward, position)[0]
 
 
-def lower(step: Step, fusion: Fusion, scratch: Callable[[fx.Node], int]) -> Lowered:
-    builder = _Builder(step, fusion, scratch)
+def lower(step: Step, fusion: Fusion, scratch: Scratch, seconds: costs.Model) -> Lowered:
+    builder = _Builder(step, fusion, scratch, seconds)
     kernels = [node for node in step.graph.nodes if builder.is_kernel(node)]
     builder.add_start()
     for node in kernels:
@@ -115,8 +117,8 @@ def _expand(
 
 
 class _Builder:
-    def __init__(self, step: Step, fusion: Fusion, scratch: Callable[[fx.Node], int]) -> None:
-        self.step, self.fusion, self.scratch = step, fusion, scratch
+    def __init__(self, step: Step, fusion: Fusion, scratch: Scratch, seconds: costs.Model) -> None:
+        self.step, self.fusion, self.scratch, self.seconds = step, fusion, scratch, seconds
         self.ops: list[Op] = []
         self.tasks: list[Task] = []
         self.values: list[Value] = []
@@ -153,7 +155,8 @@ class _Builder:
         replay_inputs = tuple(self._snapshots[leaf] for leaf in leaves if leaf in self._snapshots)
         if node not in step.forward:
             inputs, replay_inputs = inputs + replay_inputs, ()
-        scratch = self.scratch(node) if self.fusion.kind(node) is Kind.OPAQUE else 0
+        opaque = self.fusion.kind(node) is Kind.OPAQUE
+        scratch = self.scratch(node, step.device) if opaque else 0
         if ban is not Ban.HARD and nodes.needs_rng_replay(node):
             size = CPU_RNG_STATE_BYTES if step.device.type == "cpu" else 0
             state = self._new_value(Value(f"{node.name}_rng_state", size))
@@ -170,7 +173,7 @@ class _Builder:
             node.name,
             inputs,
             outputs,
-            cost=costs.seconds((*body, node), leaves, step.device),
+            cost=self.seconds((*body, node), leaves, step.device, opaque),
             scratch=scratch,
             repeat_ban=ban if outputs else Ban.HARD,
             replay_inputs=replay_inputs,

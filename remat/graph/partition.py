@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import fx
 
 from remat._torch import aot
-from remat.graph import nodes
+from remat.graph import costs, nodes
 from remat.graph.emit import FixLayout, emit
 from remat.graph.fusion import Fusion, Kind, fuse
-from remat.graph.lower import Lowered, lower
+from remat.graph.lower import Lowered, Scratch, lower
 from remat.graph.origins import Origins
 from remat.graph.scratch import scratch_bytes
 from remat.graph.step import Step, read_step
@@ -34,8 +33,9 @@ class Compiler:
 
     name: str
     kind: Callable[[fx.Node], Kind] | None = None  # None if it fuses nothing
-    scratch: Callable[[fx.Node, torch.device], int] = scratch_bytes
+    scratch: Scratch = scratch_bytes
     fix_layout: FixLayout | None = None
+    seconds: costs.Model = costs.seconds
 
 
 ATEN = Compiler("aten")
@@ -76,7 +76,7 @@ def plan_graph(
     started = time.perf_counter()
     step = read_step(joint, origins, num_fwd_outputs)
     fusion = fuse(step, compiler.kind) if compiler.kind else Fusion()
-    lowered = lower(step, fusion, lambda node: compiler.scratch(node, step.device))
+    lowered = lower(step, fusion, compiler.scratch, compiler.seconds)
     problem = lowered.problem.bind(lowered.bounds)
 
     limit = budget.count if isinstance(budget, Bytes) else None

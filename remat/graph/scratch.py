@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -67,6 +68,10 @@ class Call:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Call) and self._key == other._key
+
+    def describe(self) -> str:
+        """The same on every rank, whichever of its machine's devices that has."""
+        return re.sub(r", index=\d+", "", f"{self.op}{self.operands}")
 
     @property
     def operand_bytes(self) -> int:

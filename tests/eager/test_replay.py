@@ -167,6 +167,40 @@ def test_a_change_to_a_module_between_forward_and_backward_is_seen_through_and_k
     assert_same_as_plain(scenario)
 
 
+def test_weights_frozen_between_forward_and_backward():
+    def scenario(ck):
+        model, x = mlp(), rows()
+        output = ck(model, x)
+        model[2].requires_grad_(False)
+        return torch.autograd.grad(output.sum(), x), model[2].weight.requires_grad
+
+    assert_same_as_plain(scenario)
+
+
+def test_new_data_under_the_last_weight_is_refused():
+    layer = nn.Linear(D, D)
+    output = checkpoint(layer, rows())
+    layer.weight.data = torch.randn(D, D)
+    with pytest.raises(CheckpointError, match="other values"):
+        output.sum().backward()
+
+
+def test_a_counter_in_a_closures_list_is_written_once():
+    def scenario(ck):
+        model, counters = mlp(), [torch.zeros(())]
+        return finish(model, ck(lambda x: (counters[0].add_(1), model(x))[1], rows()), counters)
+
+    assert_same_as_plain(scenario)
+
+
+def test_a_counter_that_cannot_be_swapped_is_refused():
+    counter = torch.zeros(())
+    output = checkpoint(functools.partial(lambda c, x: (c.add_(1), x.sin())[1], counter), rows())
+    with pytest.raises(CheckpointError, match="by the region itself"):
+        output.sum().backward()
+    assert counter == 1
+
+
 def test_weights_lent_by_functional_call():
     def scenario(ck):
         class Inner(nn.Linear):

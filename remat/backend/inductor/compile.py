@@ -11,34 +11,35 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat._torch import aot, dynamo, inductor, tree_leaves
+from remat._torch import aot, dynamo, inductor, is_distributed, tree_leaves
 from remat.backend.inductor import steer, store
 from remat.backend.inductor.audit import Footprint, Holdings, watch
 from remat.backend.inductor.kernels import INDUCTOR
 from remat.backend.inductor.rounds import Outcome, Rounds
+from remat.backend.request import Request
 from remat.errors import RematError
 from remat.graph import nodes
 from remat.graph.describe import describe, out_of_reach
 from remat.graph.lower import CALLER_SCALAR_BYTES, gradient_copy_bytes
-from remat.graph.origins import Site, inherit
+from remat.graph.origins import inherit
 from remat.graph.partition import Plan, emit_plan, plan_graph
-from remat.plan.budget import Budget
 from remat.report.records import GraphReport
 
 log = logging.getLogger("remat")
 
 
 def compile_graph(
-    gm: fx.GraphModule, inputs: Sequence[Any], sites: list[Site], budget: Budget
+    gm: fx.GraphModule, inputs: Sequence[Any], request: Request
 ) -> tuple[Callable[..., Any], GraphReport | None]:
     """The compiled graph, and its report if it has a backward."""
     _require_cpp_compiler(inputs)
-    key = store.digest(gm, inputs, sites, budget)
-    record = store.load(key)
-    attempt = _Attempts(key, sites, budget)
+    key = store.digest(gm, inputs, request)
+    # Ranks agree on measured costs as they plan, so none may come with a plan from before.
+    record = None if request.measure_costs and is_distributed() else store.load(key)
+    attempt = _Attempts(key, request)
     compiled = attempt.compile(gm, inputs)
     if record is None and not attempt.compiled_anything:
-        # PyTorch's cache has the graphs, but the report that belongs to them is gone.
+        # PyTorch's cache has the graphs, but there is no report to go with them.
         with dynamo.functorch_config.patch(enable_autograd_cache=False):
             compiled = attempt.compile(gm, inputs)
     if record is None or attempt.compiled_anything:
@@ -73,8 +74,9 @@ class _RejectedError(Exception):
 class _Attempts(steer.Keyed, inductor.CustomPartitionerFn):
     """The partitioner, and the compiler of the two graphs that it returns."""
 
-    def __init__(self, key: str, sites: list[Site], budget: Budget) -> None:
-        self.key, self._sites, self._rounds = key, sites, Rounds(budget)
+    def __init__(self, key: str, request: Request) -> None:
+        self.key, self._sites, self._rounds = key, request.sites, Rounds(request.budget)
+        self._compiler = request.costed(INDUCTOR)
         self.compiled_anything = False
         self.report: GraphReport | None = None
         self._planning_seconds = 0.0
@@ -103,7 +105,9 @@ class _Attempts(steer.Keyed, inductor.CustomPartitionerFn):
         self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         count = kwargs["num_fwd_outputs"]
-        plan = plan_graph(gm, inherit(gm.graph, self._sites), count, self._rounds.target, INDUCTOR)
+        plan = plan_graph(
+            gm, inherit(gm.graph, self._sites), count, self._rounds.target, self._compiler
+        )
         static = kwargs.get("static_lifetime_input_indices")
         forward, backward = emit_plan(gm, plan, count, static, INDUCTOR)
         self._plan = plan

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
-import json
-import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,9 +13,9 @@ import torch
 from torch import fx
 
 from remat._torch import aot
-from remat._torch.inductor import cache_dir, global_state
-from remat.graph.origins import Site
-from remat.plan.budget import Budget
+from remat._torch.inductor import global_state
+from remat.backend.request import Request, cache_folder
+from remat.report import files
 from remat.report.records import GraphReport
 
 _VERSION = 1
@@ -30,7 +26,7 @@ class Record:
     report: GraphReport | None  # None if the graph has no backward
 
 
-def digest(gm: fx.GraphModule, inputs: Sequence[Any], sites: list[Site], budget: Budget) -> str:
+def digest(gm: fx.GraphModule, inputs: Sequence[Any], request: Request) -> str:
     """Everything that a plan depends on. A policy is here by its answers, not by its name."""
     code = [module.code for module in gm.modules() if isinstance(module, fx.GraphModule)]
     shapes = [
@@ -40,7 +36,7 @@ def digest(gm: fx.GraphModule, inputs: Sequence[Any], sites: list[Site], budget:
         for value in inputs
         if isinstance(value, (torch.Tensor, *aot.SYMBOLIC))
     ]
-    parts = source_digest(), code, shapes, sites, budget, global_state()
+    parts = source_digest(), code, shapes, request, global_state()
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -52,24 +48,14 @@ def source_digest() -> str:
 
 
 def load(key: str) -> Record | None:
-    """A record that is missing or damaged is a cache miss."""
+    fields = files.read(cache_folder() / f"{key}.json", _VERSION)
+    if fields is None:
+        return None
     try:
-        fields = json.loads(_path(key).read_text())
-        if fields["version"] != _VERSION:
-            return None
         return Record(fields["report"] and GraphReport.from_dict(fields["report"]))
-    except (OSError, ValueError, KeyError, TypeError):
+    except (KeyError, TypeError):
         return None
 
 
 def save(key: str, record: Record) -> None:
-    """Written whole or not at all, since ranks may share the folder."""
-    with contextlib.suppress(OSError):
-        _path(key).parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=_path(key).parent, delete=False) as file:
-            json.dump({"version": _VERSION, **asdict(record)}, file)
-        os.replace(file.name, _path(key))
-
-
-def _path(key: str) -> Path:
-    return Path(cache_dir()) / "remat" / f"{key}.json"
+    files.write(cache_folder() / f"{key}.json", _VERSION, asdict(record))
