@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from remat._torch import autograd, storage_id
 from remat.eager.reach import Reach, is_stateful, not_plain

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -40,7 +40,7 @@ class Fusion:
         return node in (self.rederived if backward and node in step.forward else self.inlined)
 
     def in_place_bytes(
-        self, node: fx.Node, body: Sequence[fx.Node], leaves: Sequence[fx.Node]
+        self, node: fx.Node, body: Sequence[fx.Node], leaves: Iterable[fx.Node]
     ) -> int:
         """A pointwise kernel can write over an input like its output that it reads in order."""
         if self.kind(node) is not Kind.POINTWISE:

@@ -177,7 +177,7 @@ class _Builder:
             scratch=scratch,
             repeat_ban=ban if outputs else Ban.HARD,
             replay_inputs=replay_inputs,
-            in_place=self.fusion.in_place_bytes(node, body, leaves),
+            in_place=self.fusion.in_place_bytes(node, body, set(leaves) - self._returned),
         )
         self.ops.append(op)
         self.tasks.append(Task(Role.KERNEL, node, body))
