@@ -143,8 +143,16 @@ def is_tracing() -> bool:
 
 def never_a_frame(function: F) -> F:
     """Dynamo may inline the function into a graph, but never compiles it on its own."""
-    actions = eval_frame._FrameAction
-    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    return _skipped(function, callees=eval_frame._FrameAction.DEFAULT)
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """Nor anything that it calls. Unlike `torch.compiler.disable`, this does not load Dynamo."""
+    return _skipped(function, callees=eval_frame._FrameAction.SKIP)
+
+
+def _skipped(function: F, callees: Any) -> F:
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
 
@@ -153,12 +161,6 @@ def never_a_frame(function: F) -> F:
 def dynamo_is_watching() -> bool:
     """True in code that torch.compile has left to run eagerly."""
     return bool(eval_frame.get_eval_frame_callback())
-
-
-@never_a_frame
-def without_dynamo(function: F) -> F:
-    """Loads Dynamo only if it is running already."""
-    return torch.compiler.disable(function) if dynamo_is_watching() else function
 
 
 def last_graph_break() -> str:

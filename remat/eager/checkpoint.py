@@ -76,7 +76,7 @@ def checkpoint(
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     if autograd.dynamo_is_watching():
-        return autograd.without_dynamo(_run_after_graph_break)(function, args, kwargs, settings)
+        return _run_after_graph_break(function, args, kwargs, settings)
     return _run(function, args, kwargs, **settings)
 
 
@@ -108,6 +108,7 @@ def _decorate(settings: dict[str, Any], function: Callable[..., Any]) -> Callabl
     return checkpointed
 
 
+@autograd.hidden_from_dynamo
 def _run_after_graph_break(function: Any, args: Any, kwargs: Any, settings: dict[str, Any]) -> Any:
     warnings.warn(
         f"remat: the region at {user_line()} runs eagerly because of a graph break "

@@ -43,6 +43,7 @@ class Ticket:
     def __init__(self, region: Region, index: int) -> None:
         self.region, self.index = region, index
 
+    @autograd.hidden_from_dynamo
     def __del__(self) -> None:
         self.region.release(self.index)
 
@@ -60,6 +61,7 @@ class _Collector:
         self._tensors: list[torch.Tensor] = []
         self._versions: list[int] = []
 
+    @autograd.hidden_from_dynamo
     def keep(self, tensor: torch.Tensor) -> torch.Tensor:
         detached = tensor.detach()
         if self._evidence is None:
@@ -117,8 +119,8 @@ class Region:
         self._finished = False
         self._last_saved: Callable[[], object] = object
         self._last_version = 0
-        self._output: tuple[torch.Tensor, int] | None = (
-            None  # the last saved tensor, and its version
+        self._output: torch.Tensor | None = (
+            None  # the last saved tensor, if the next region holds it
         )
         self._overwritten_after_saving: set[int] = set()
         self._released: set[int] = set()
@@ -144,7 +146,7 @@ class Region:
     def offer(self, tensor: torch.Tensor) -> None:
         """The next region holds `tensor`. If it is the last one saved here, replay need not make it."""
         if tensor is self._last_saved() and autograd.version(tensor) == self._last_version:
-            self._output = tensor.detach(), self._last_version
+            self._output = tensor.detach()
 
     def release(self, index: int) -> None:
         self._released.add(index)
@@ -160,7 +162,10 @@ class Region:
                 return tensors[index]
             self._replayed[key] = {i: t for i, t in enumerate(tensors) if i not in self._released}
             forget = _forgetter(weakref.ref(self), key)
-            autograd.after_backward(forget) if group is None else weakref.finalize(group, forget)
+            if group is None:
+                autograd.after_backward(forget)
+            else:
+                weakref.finalize(group, forget)
         if index in self._overwritten_after_saving:
             raise self._refusal(
                 "a tensor needed for gradient computation has been modified by an inplace operation "
@@ -168,6 +173,7 @@ class Region:
             )
         return self._replayed[key].pop(index)
 
+    @autograd.hidden_from_dynamo
     def _pack(self, tensor: torch.Tensor) -> Ticket:
         self._evidence.add(tensor)
         self._last_saved, self._last_version = weakref.ref(tensor), autograd.version(tensor)
@@ -179,13 +185,13 @@ class Region:
         self._evidence.close()
         # If backward is called inside the region itself, forward has not got any further yet.
         stop = self._options.early_stop or not self._finished
+        skips = self._cache.unneeded if self._cache is not None else {}
         tensors, difference = self._replay(stop=stop)
-        if difference and stop and self._finished and difference.in_values:
+        if difference and stop and self._finished and (difference.in_values or skips):
             # The last op may fill a tensor after saving it, or Python may read one that no op does.
             tensors.clear()
+            skips.clear()
             self._options = replace(self._options, early_stop=False)
-            if self._cache is not None:
-                self._cache.unneeded.clear()
             tensors, difference = self._replay(stop=False)
         if difference:
             raise self._refusal(
@@ -194,8 +200,9 @@ class Region:
         return tensors
 
     def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], Difference | None]:
-        output, self._output = self._output, None
-        last = output[0] if output and autograd.version(output[0]) == output[1] else None
+        last, self._output = self._output, None
+        if last is not None and autograd.version(last) != self._last_version:
+            last = None
         evidence = Evidence(self._options.check, self._evidence)
         collector = _Collector(evidence, self._evidence.count if stop else None, last)
         with contextlib.ExitStack() as stack:
@@ -274,9 +281,9 @@ class _Input:
     position: int
 
 
-@autograd.never_a_frame
+@autograd.hidden_from_dynamo
 def unpack(ticket: Ticket) -> torch.Tensor:
-    return autograd.without_dynamo(ticket.region.fetch)(ticket.index)
+    return ticket.region.fetch(ticket.index)
 
 
 def _pass_back_outputs(inputs: Iterable[torch.Tensor]) -> None:

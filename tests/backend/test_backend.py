@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from functorch.compile import aot_function, nop
 
 import remat
@@ -108,3 +109,18 @@ def test_a_second_process_hits_the_cache_and_is_never_served_a_stale_graph(tmp_p
         record.write_text("{")
     (rebuilt,) = run([False, None])
     assert rebuilt["report"]["peak_bytes"] == plain["report"]["peak_bytes"]
+
+
+def test_under_distributed_data_parallel_with_a_policy():
+    model, x = Stack(depth=3, width=256), torch.randn(8, 256)
+    expected = torch.autograd.grad(model(x), model.parameters())
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        backend = remat.remat_backend(remat.policies.save_nothing(), compiler="aten")
+        parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        torch.compile(parallel, backend=backend)(x).backward()
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(tuple(p.grad for p in model.parameters()), expected)
+    assert len(backend.report().graphs) > 1
+    assert {t.action for t in backend.report().tensors} == {"recomputed"}

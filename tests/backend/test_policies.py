@@ -205,10 +205,13 @@ def test_an_effect_runs_once(effectful, compiler):
     assert len(calls) == 1
 
 
-def test_must_recompute_of_an_effect_names_the_op_and_the_line(effectful):
+@both_compilers
+def test_must_recompute_of_an_effect_names_the_op_and_the_line(effectful, compiler):
     op, _ = effectful
     with pytest.raises(remat.PolicyError, match=r"remat_effects.log.* at .*test_policies.py:\d+"):
-        step(lambda x: x * op(x.detach()), rows(grad=True), always(MUST_RECOMPUTE))
+        step(
+            lambda x: x * op(x.detach()), rows(grad=True), always(MUST_RECOMPUTE), compiler=compiler
+        )
 
 
 def test_a_collective_is_never_recomputed():

@@ -139,3 +139,19 @@ def test_a_compiled_function_inside_an_eager_region():
         warnings.filterwarnings("error", "remat")
         actual = torch.autograd.grad(checkpoint(inner, x).sum(), model.parameters())
     torch.testing.assert_close(actual, torch.autograd.grad(model(x).sum(), model.parameters()))
+
+
+def test_dynamo_does_not_compile_a_regions_bookkeeping():
+    graphs = []
+
+    @torch.compile(backend=lambda gm, inputs: graphs.append(gm) or gm)
+    def inner(x):
+        for _ in range(
+            2
+        ):  # a break in a loop leaves this frame to run eagerly, with Dynamo watching
+            torch._dynamo.graph_break()
+            x = x.sin()
+        return x
+
+    checkpoint(inner, torch.randn(128, requires_grad=True)).sum().backward()
+    assert not graphs

@@ -198,7 +198,7 @@ class _Attempts(steer.Keyed, inductor.CustomPartitionerFn):
         if len(plan.schedule) == len(plan.problem.ops):
             self._baseline = peak
         # The room for an outside loss is negotiated like the rest, but is no reason to fail.
-        room = plan.room_left if plan.budget is not None else 0
+        room = plan.room_left if plan.budget is not None and simulation.peak <= plan.budget else 0
         outcome = Outcome(
             simulated=max(simulation.peak, simulation.memory[simulation.boundary] + room),
             real=max(peak, self._at_boundary + room),
