@@ -17,6 +17,7 @@ from remat.plan.problem import Ban
 from remat.policy.answers import RECOMPUTES
 
 _MAX_BODY = 48  # nodes inlined into one
+_CHEAP_BODY = 4
 _LEAN = 1.25  # inlining may keep this many times a node's own bytes alive
 _LEAN_FOR_ONE_READER = 2.25
 _RESHAPES = {"aten::view", "aten::_unsafe_view", "aten::unsqueeze", "prims::convert_element_type"}
@@ -106,6 +107,8 @@ def _choose_inlined(step: Step, fusion: Fusion, saved: set[fx.Node]) -> set[fx.N
         body, leaves = bodies[node, own_pass]
         growth = sum(map(nodes.nbytes, leaves)) / max(nodes.nbytes(node), 1)
         draws = any(map(_draws, body))
+        if len(body) > _CHEAP_BODY and _is_broadcast(node):
+            continue  # inlined, it would be computed again for each element that it is spread over
         if growth <= _LEAN and not draws and len(body) <= _MAX_BODY:
             lean.add(node)
         readers = [r for r in nodes.readers(node) if r.op == "output" or runs[r][0] == own_pass]
@@ -116,6 +119,10 @@ def _choose_inlined(step: Step, fusion: Fusion, saved: set[fx.Node]) -> set[fx.N
         if near or passes_on or node in lean:
             fusion.inlined.add(node)
     return lean
+
+
+def _is_broadcast(node: fx.Node) -> bool:
+    return any(nodes.numel(reader) >= 2 * nodes.numel(node) > 2 for reader in _kernels(node))
 
 
 def _draws(node: fx.Node) -> bool:
