@@ -58,6 +58,22 @@ class Cube(torch.autograd.Function):
         return 3 * gradient * ctx.saved_tensors[0]
 
 
+class Tally(torch.autograd.Function):
+    """Writes to a buffer in backward."""
+
+    @staticmethod
+    def forward(ctx, x, level):
+        ctx.save_for_backward(level)
+        return x * (level + 1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (level,) = ctx.saved_tensors
+        result = gradient * (level + 1)
+        level.add_(gradient.detach().mean(0))
+        return result, None
+
+
 def read_then_write(m, x):
     y = x * (m.level + 1)
     m.level.add_(10)
@@ -133,6 +149,7 @@ STEPS = {
     "custom_op": lambda: Through(lambda m, x: jitter(x.sin()).square()),
     "mutating_custom_op": lambda: Through(lambda m, x: x * bump(m.level)),
     "autograd_function": lambda: Through(lambda m, x: Cube.apply(x.sin())),
+    "write_in_backward": lambda: Through(lambda m, x: Tally.apply(x.sin(), m.level)),
     "topk": lambda: Through(routed),
     "data_dependent": lambda: Through(masked),
     "cond": lambda: Through(branch),
