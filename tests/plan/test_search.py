@@ -58,9 +58,16 @@ def test_a_soft_ban_on_repeats_is_lifted_only_when_nothing_else_fits():
 
 
 def test_a_soft_ban_on_saving_is_lifted_only_when_nothing_else_fits():
-    problem = with_bans(chain(30), save=dict.fromkeys(range(30), Ban.SOFT))
-    assert not check(problem, fastest(problem, 150)).saved
-    assert check(problem, smallest(problem)).saved
+    values = (Value("wide", 100), Value("sum", 1, save_ban=Ban.SOFT), Value("tangent", 100))
+    ops = (
+        Op("wide", (), (0,), 1),
+        Op("sum", (0,), (1,), 1),
+        Op("boundary", (), (2,)),
+        Op("g", (1, 2)),
+    )
+    problem = with_bans(Problem(ops, values, 2), {2: Ban.HARD}, dict.fromkeys((0, 1), Ban.SOFT))
+    assert names(problem, fastest(problem, 201)) == "wide sum boundary wide sum g"
+    assert names(problem, fastest(problem, 200)) == "wide sum boundary g"
 
 
 def test_the_same_problem_gives_the_same_schedule():

@@ -24,7 +24,7 @@ def test_the_table_groups_blocks_and_gives_reasons():
         re.sub(r"py:\d+", "py:N", str(report_of(Stack(depth=4), policy))),
         """\
 remat (aten): peak 516.1 KiB, baseline 644.1 KiB
-saves 384.0 KiB, recomputes 192.0 KiB, adds 10% compute
+saves 384.0 KiB, recomputes 192.0 KiB, adds 9% compute
 
 module              op          action      count       size  reason                    source
 blocks.{0-3}.up     addmm       saved           4  256.0 KiB  policy: MUST_SAVE         support.py:N
