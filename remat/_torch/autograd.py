@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -68,6 +69,16 @@ def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
         return tensor.detach().as_strided(*layout) if layout else tensor.detach()
 
 
+def without_history(tensor: torch.Tensor) -> torch.Tensor:
+    """`detach`, without the trip through a dispatch mode where that can be spared."""
+    if not tensor.requires_grad:
+        return tensor
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return tensor.detach()
+    with torch._C._DisableTorchDispatch():
+        return tensor.detach()
+
+
 class Unobserved:
     """Hides bookkeeping on plain tensors from autograd, and from the user's modes and policies."""
 
@@ -88,14 +99,14 @@ class Unobserved:
 
 
 def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    if not isinstance(op, OpOverload) or not op._schema.is_mutable:
-        return []
-    given = [
-        args[position] if position < len(args) else kwargs.get(declared.name)
-        for position, declared in enumerate(op._schema.arguments)
-        if declared.alias_info is not None and declared.alias_info.is_write
-    ]
-    return [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
+    given = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(op)]
+    return given and [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
+
+
+@functools.lru_cache(maxsize=2048)
+def _written_arguments(op: Any) -> list[tuple[int, str]]:
+    declared = enumerate(op._schema.arguments if isinstance(op, OpOverload) else ())
+    return [(i, a.name) for i, a in declared if a.alias_info is not None and a.alias_info.is_write]
 
 
 def function_modes() -> list[Any]:

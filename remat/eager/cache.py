@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from remat._torch import autograd, storage_id, tree_leaves, tree_map
+from remat._torch import autograd, storage_id
 from remat.eager.ambient import Reading
 
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]
@@ -117,12 +117,19 @@ class Cache:
 
 
 def only(kind: type, tree: Any) -> list[Any]:
+    """Ops return nothing but tuples and lists, which this walks faster than a pytree."""
     if isinstance(tree, kind):
         return [tree]
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, kind)]
+    return (
+        [leaf for item in tree for leaf in only(kind, item)]
+        if isinstance(tree, (tuple, list))
+        else []
+    )
 
 
 def _map(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, kind):
         return function(tree)
-    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
+    if isinstance(tree, (tuple, list)):
+        return type(tree)([_map(kind, function, item) for item in tree])
+    return tree

@@ -63,7 +63,7 @@ class _Collector:
 
     @autograd.hidden_from_dynamo
     def keep(self, tensor: torch.Tensor) -> torch.Tensor:
-        detached = tensor.detach()
+        detached = autograd.without_history(tensor)
         if self._evidence is None:
             return detached
         if len(self._tensors) != self._stop_at:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -56,7 +55,7 @@ class _Selective(Mode):
         self.cache = cache
 
     def __enter__(self) -> Any:
-        self._counts: Counter[Any] = Counter()
+        self._counts: dict[Any, int] = {}
         # With its cache, autocast would cast a weight in one run and not in the other.
         self._autocast_cache = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
@@ -68,9 +67,9 @@ class _Selective(Mode):
 
     def _key(self, op: Any, args: Any) -> Any:
         """Shapes keep the count in step when a hook, such as FSDP's, runs ops in forward only."""
-        kind = op, *(a.shape for a in args if type(a) is torch.Tensor and not a.is_nested)
-        self._counts[kind] += 1
-        return kind, self._counts[kind]
+        kind = id(op), *[a.shape for a in args if type(a) is torch.Tensor and not a.is_nested]
+        count = self._counts[kind] = self._counts.get(kind, 0) + 1
+        return kind, count
 
 
 class Selection(_Selective):
