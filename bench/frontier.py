@@ -66,5 +66,7 @@ def plot(results, path):
         panel.grid(alpha=0.3)
     for panel in panels[:, 0]:
         panel.set_ylabel("step time / plain compile")
-    figure.legend(*panels.flat[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(
+        *panels.flat[0].get_legend_handles_labels(), loc="outside lower center", ncols=columns + 1
+    )
     figure.savefig(path, dpi=110)
