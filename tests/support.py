@@ -117,18 +117,22 @@ def ops_run(action):
 
 
 def matmuls_in_backward(output):
-    """How many of forward's really run again. The profiler also counts those that are cut short."""
+    return runs_in_backward(output, aten.addmm.default)
+
+
+def runs_in_backward(output, op):
+    """How often `op` really runs. The profiler also counts a call that is cut short."""
 
     class Counting(TorchDispatchMode):
         count = 0
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.count += func is aten.addmm.default
+            self.count += func is op
             return func(*args, **(kwargs or {}))
 
-    with Counting() as matmuls:
+    with Counting() as runs:
         output.sum().backward()
-    return matmuls.count
+    return runs.count
 
 
 def ops_in_backward(function, *inputs, **options):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ MODULE_TABLES = (
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
 )
 
+children_of = operator.attrgetter("_modules")
 autocast_devices: Callable[[], list[str]] = torch._C._autocast_supported_devices
 backward_id = torch._C._current_graph_task_id
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -71,9 +73,9 @@ def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
 
 def without_history(tensor: torch.Tensor) -> torch.Tensor:
     """`detach`, without the trip through a dispatch mode where that can be spared."""
-    if not tensor.requires_grad:
+    if type(tensor) is torch.nn.Parameter or not tensor.requires_grad:
         return tensor
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) is not torch.Tensor:
         return tensor.detach()
     with torch._C._DisableTorchDispatch():
         return tensor.detach()
@@ -183,11 +185,12 @@ def last_graph_break() -> str:
     return reasons[-1].reason.strip().splitlines()[0] + where
 
 
-def is_sharded(tensor: object) -> bool:
-    module = (
-        None if type(tensor) is torch.nn.Parameter else sys.modules.get("torch.distributed.tensor")
-    )
-    return module is not None and isinstance(tensor, module.DTensor)
+def unless_sharded(tables: Iterable[dict[str, Any]]) -> Iterable[dict[str, Any]]:
+    """The tables of parameters that hold no DTensor."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None:
+        return tables
+    return [table for table in tables if module.DTensor not in map(type, table.values())]
 
 
 @contextlib.contextmanager

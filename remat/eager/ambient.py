@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import pickle
 import random
 import sys
@@ -15,6 +17,8 @@ from remat._torch import autograd
 
 Knob = tuple[Callable[[], Any], Callable[[Any], object]]
 """How to read a piece of state, and how to set it."""
+
+_TWISTER_BYTES = 4 * (624 + 1)  # its key and its position
 
 
 class Reading:
@@ -77,7 +81,7 @@ def host_generators() -> list[Knob]:
     """Python's, and NumPy's if it is in use."""
     knobs: list[Knob] = [(random.getstate, random.setstate)]
     if numpy := sys.modules.get("numpy.random"):
-        knobs.append(_numpy_knob(numpy))
+        knobs.append(_global_numpy_knob(numpy, numpy.get_bit_generator()))
     return knobs
 
 
@@ -102,6 +106,27 @@ def _numpy_knob(generator: Any) -> Knob:
         lambda: pickle.dumps(generator.get_state(legacy=False)),
         lambda state: generator.set_state(pickle.loads(state)),
     )
+
+
+@functools.lru_cache(maxsize=1)
+def _global_numpy_knob(numpy: Any, bits: Any) -> Knob:
+    """Reading it is slow and it seldom moves, so a reading is reused while its memory is the same."""
+    read, write = _numpy_knob(numpy)
+    if not isinstance(bits, numpy.MT19937):
+        return read, write
+    known: dict[bytes, bytes] = {}
+
+    def read_if_moved() -> bytes:
+        memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+        if state := known.get(memory):
+            return state
+        state = read()
+        known.clear()
+        if not pickle.loads(state)["has_gauss"]:  # a spare normal is drawn without moving the bits
+            known[memory] = state
+        return state
+
+    return read_if_moved, write
 
 
 def _device_generator(module: Any, device: torch.device) -> Knob:

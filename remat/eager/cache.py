@@ -96,10 +96,12 @@ class Cache:
         self._makers.update((storage_id(tensor), call) for tensor in outputs)
         return call
 
-    def autograd_saved(self, tensor: torch.Tensor) -> None:
+    def autograd_saved(self, tensor: torch.Tensor) -> Any:
+        """Returns the policy's answer for the op that made it."""
         self._progress += 1
         if maker := self.maker_of(tensor):
             maker.needed = True
+        return maker and maker.answer
 
     def prune(self, *, leave_out: bool) -> None:
         """For a replay that stops at the last saved tensor, drop what it will not reach or read."""

@@ -6,9 +6,7 @@ the gradients are right, whatever else has changed.
 
 from __future__ import annotations
 
-import ctypes
 import weakref
-import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,15 +16,13 @@ import torch
 from torch import nn
 
 from remat._torch import autograd
+from remat.eager import samples
 from remat.policy.source import user_line
 
 Check = Literal["none", "metadata", "samples", "values"]
 
-_SAMPLES = 64
 _LAST = 2
 _PLAIN = (torch.Tensor, nn.Parameter)
-# Kernels save workspaces as bytes, and leave parts of them unset.
-_COMPARED = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int64}
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ class Evidence:
         self.count = 0
         self._check, self._forward = check, forward
         self._metadata: list[Any] = []
-        self._samples: dict[int, torch.Tensor] = {}
+        self._samples: dict[int, samples.Sample] = {}
         self._checksums: dict[int, int] = {}
         self._sources: dict[int, str] = {}
         last = None if check == "values" else _LAST
@@ -81,17 +77,11 @@ class Evidence:
                 self._examine(*waiting.popleft())
 
     def _examine(self, index: int, tensor: torch.Tensor) -> None:
-        if tensor.dtype not in _COMPARED or tensor.layout is not torch.strided or tensor.is_meta:
+        if (sample := samples.take(tensor)) is None:
             return
-        with autograd.Unobserved():
-            # FSDP frees a gathered weight's memory as soon as its module returns.
-            stored = tensor.untyped_storage().nbytes()
-            if not stored or not tensor.numel():
-                return
-            self._samples[index] = _sample(tensor, stored).clone()
-            if self._check == "values":
-                flat = tensor.cpu().contiguous()
-                self._checksums[index] = zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.nbytes))
+        self._samples[index] = sample
+        if self._check == "values":
+            self._checksums[index] = samples.checksum(tensor)
 
     def compare(self) -> Difference | None:
         forward = self._forward
@@ -104,53 +94,18 @@ class Evidence:
             return Difference(f"{self._which(index)} was {was} in forward, and is {now} now")
         shared = sorted(self._samples.keys() & forward._samples.keys())
         pairs = [(forward._samples[index], self._samples[index]) for index in shared]
-        with autograd.Unobserved():
-            if self._checksums == forward._checksums and _all_equal(pairs):
-                return None
-            for index, (before, after) in zip(shared, pairs, strict=True):
-                exact = self._checksums.get(index) == forward._checksums.get(index)
-                if not (exact and _agree(before, after)):
-                    text = f"{self._which(index)} has other values than in forward"
-                    return Difference(text, in_values=True)
+        if self._checksums == forward._checksums and samples.all_equal(pairs):
+            return None
+        for index, (before, after) in zip(shared, pairs, strict=True):
+            exact = self._checksums.get(index) == forward._checksums.get(index)
+            if not (exact and samples.agree(before, after)):
+                text = f"{self._which(index)} has other values than in forward"
+                return Difference(text, in_values=True)
         return None
 
     def _which(self, index: int) -> str:
         source = self._sources.get(index)
         return f"a tensor saved at {source}" if source else f"saved tensor {index}"
-
-
-def _all_equal(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-    """One comparison per device, since each makes an accelerator wait."""
-    for device in {before.device for before, _ in pairs}:
-        before, after = zip(*(pair for pair in pairs if pair[0].device == device), strict=True)
-        if not torch.cat(before).equal(torch.cat(after)):
-            return False
-    return True
-
-
-def _sample(tensor: torch.Tensor, stored_bytes: int) -> torch.Tensor:
-    count = tensor.numel()
-    if count <= _SAMPLES:
-        return tensor.flatten()
-    if tensor.nbytes == stored_bytes:
-        step = (count // _SAMPLES - 1) | 1  # odd, so as not to stay in one column
-        return tensor.as_strided((_SAMPLES,), (step,), 0)
-    # Along the diagonal from the first corner of a view towards the last.
-    length = min(_SAMPLES, max(tensor.shape))
-    strides = zip(tensor.shape, tensor.stride(), strict=True)
-    step = sum((size - 1) // (length - 1) * stride for size, stride in strides)
-    return tensor.as_strided((length,), (step,))
-
-
-def _agree(before: torch.Tensor, after: torch.Tensor) -> bool:
-    """Kernels that add in any order give slightly different results on each run."""
-    if before.shape != after.shape:  # laid out differently, and so sampled elsewhere
-        return True
-    if not before.is_floating_point():
-        return before.equal(after)
-    tolerance = 3e-2 if before.element_size() == 2 else 1e-4
-    scale = before.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(before, after, tolerance, tolerance * scale, equal_nan=True)
 
 
 def _describe(metadata: Any) -> str:

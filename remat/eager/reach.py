@@ -6,20 +6,30 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
-from itertools import compress
-from operator import itemgetter, not_
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from itertools import chain, compress
+from operator import itemgetter, methodcaller, not_
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import torch
 from torch import nn
 
-from remat._torch import autograd
+from remat._torch import OpOverload, OpOverloadPacket, autograd
 from remat.eager.ambient import Knob, generator_knob
 from remat.policy.source import LIBRARIES
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+_PLAIN |= {OpOverload, OpOverloadPacket, ModuleType}
 _tables_of = itemgetter(*autograd.MODULE_TABLES)
+_items, _values = methodcaller("items"), methodcaller("values")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # Beyond these lie data sets, loggers and trainers. What is missed is caught when the replay is checked.
 _MAX_DEPTH = 5
@@ -28,12 +38,22 @@ _MAX_ITEMS = 512
 
 def is_stateful(value: object) -> bool:
     if isinstance(value, (tuple, list)):
-        return any(map(is_stateful, value[:_MAX_ITEMS]))
-    return isinstance(value, (torch.Tensor, nn.Module))
+        return any(map(is_stateful, not_plain(value[:_MAX_ITEMS])))
+    return isinstance(value, (nn.Module, torch.Tensor))
 
 
 def not_plain(values: Any) -> Iterator[Any]:
-    return compress(values, map(not_, map(_PLAIN.__contains__, map(type, values))))
+    return compress(values, _are_not_plain(values))
+
+
+def attributes_of(value: Any) -> dict[str, Any] | None:
+    """Those of an object of the user's."""
+    attributes = getattr(value, "__dict__", None) if _is_users(value.__class__) else None
+    return attributes if isinstance(attributes, dict) else None
+
+
+def _are_not_plain(values: Any) -> Iterator[bool]:
+    return map(not_, map(_PLAIN.__contains__, map(type, values)))
 
 
 class Cell(MutableMapping[str, Any]):
@@ -110,10 +130,10 @@ class Reach:
                 self._pending.append((name, value, owned, depth))
 
     def _visit(self, name: str, value: Any, owned: bool, depth: int) -> None:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, nn.Module):
+            self._visit_modules(value)
+        elif isinstance(value, torch.Tensor):
             self.tensors.append((name, value))
-        elif isinstance(value, nn.Module):
-            self._visit_module(value)
         elif depth > _MAX_DEPTH:
             return
         elif isinstance(value, (dict, list, deque, tuple)):
@@ -131,30 +151,42 @@ class Reach:
             self._visit_function(value, depth + 1)
         elif knob := generator_knob(value):
             self.generators.append(knob)
-        elif _is_users(value.__class__) and isinstance(getattr(value, "__dict__", None), dict):
-            self._visit_container(name, vars(value), True, depth + 1)
+        elif (attributes := attributes_of(value)) is not None:
+            self._visit_container(name, attributes, True, depth + 1)
 
-    def _visit_module(self, module: nn.Module) -> None:
-        attributes = vars(module)
-        self.modules.append(module)
-        parameters, buffers, children, *hooks = _tables_of(attributes)
-        self.module_tables += (attributes, buffers, children, *hooks)
+    def _visit_modules(self, root: nn.Module) -> None:
+        """A module and all below it. This is most of a region's walk, so it loops in C."""
+        modules, seen = [root], self._seen
+        for module in modules:
+            for child in autograd.children_of(module).values():
+                if id(child) not in seen and child is not None:
+                    seen.add(id(child))
+                    modules.append(child)
+        self.modules += modules
+        attributes = list(map(vars, modules))
+        parameters, buffers, *others = zip(*map(_tables_of, attributes), strict=True)
+        self.module_tables += chain(attributes, buffers, *others)
         # FSDP swaps sharded weights for whole ones by its own schedule.
-        if not (parameters and any(map(autograd.is_sharded, parameters.values()))):
-            self.module_tables.append(parameters)
-        self._add((*children.items(), *parameters.items(), *buffers.items()), True, 0)
-        if extra := attributes.keys() - _MODULE_INTERNALS:
-            self._add([(key, attributes[key]) for key in extra], True, 1)
-        if id(type(module).forward) not in self._seen:
-            self._add([("forward", type(module).forward)], False, 2)
+        self.module_tables += autograd.unless_sharded(parameters)
+
+        for name, tensor in chain.from_iterable(map(_items, filter(None, parameters + buffers))):
+            if tensor is not None and id(tensor) not in seen:
+                seen.add(id(tensor))
+                self.tensors.append((name, tensor))
+        names = list(chain.from_iterable(attributes))
+        is_own = list(map(not_, map(_MODULE_INTERNALS.__contains__, names)))
+        values = list(compress(chain.from_iterable(map(_values, attributes)), is_own))
+        extra = compress(zip(compress(names, is_own), values, strict=True), _are_not_plain(values))
+        self._add([item for item in extra if not _is_plain_tuple(item[1])], True, 1)
+        self._add([("forward", type(module).forward) for module in modules], False, 2)
 
     def _visit_container(self, name: str, container: Any, owned: bool, depth: int) -> None:
         if len(container) > _MAX_ITEMS:
             return
         if isinstance(container, dict):
             self._add(container.items(), owned, depth)
-        else:
-            self._add([(name, value) for value in container], owned, depth)
+        elif items := [(name, value) for value in not_plain(container)]:
+            self._add(items, owned, depth)
         if isinstance(container, tuple):
             return
         if owned:
@@ -179,6 +211,10 @@ class Reach:
             found = [(name, scope[name]) for name in _names(code) if name in scope]
             self.loose.append((scope, [name for name, _ in found]))
             self._add(found, False, depth)
+
+
+def _is_plain_tuple(value: Any) -> bool:
+    return type(value) is tuple and _PLAIN.issuperset(map(type, value))
 
 
 @functools.lru_cache(maxsize=1024)

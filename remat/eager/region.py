@@ -21,7 +21,9 @@ from remat.eager.evidence import Check, Difference, Evidence
 from remat.eager.modes import Watch
 from remat.eager.state import State, Watched
 from remat.eager.switches import local, setting
+from remat.eager.tail import Tail
 from remat.errors import CheckpointError
+from remat.policy.answers import CheckpointPolicy
 from remat.policy.source import user_line
 
 Context = AbstractContextManager[Any]
@@ -55,9 +57,9 @@ class _EnoughError(Exception):
 class _Collector:
     """Takes what a replay saves."""
 
-    def __init__(self, evidence: Evidence, stop_at: int | None, last: torch.Tensor | None) -> None:
+    def __init__(self, evidence: Evidence, stop_at: int | None, tail: list[torch.Tensor]) -> None:
         self._evidence: Evidence | None = evidence
-        self._stop_at, self._last = stop_at, last
+        self._stop_at, self._tail = stop_at, tail
         self._tensors: list[torch.Tensor] = []
         self._versions: list[int] = []
 
@@ -70,8 +72,8 @@ class _Collector:
             self._tensors.append(detached)
             self._versions.append(autograd.version(tensor))
             self._evidence.add(tensor)
-        if self._last is not None and len(self._tensors) + 1 == self._stop_at:
-            self.keep(self._last)
+        if self._tail and len(self._tensors) + len(self._tail) == self._stop_at:
+            self.keep(self._tail.pop(0))
         if len(self._tensors) == self._stop_at:
             raise _EnoughError
         return detached
@@ -83,7 +85,7 @@ class _Collector:
         """
         assert self._evidence is not None
         self._evidence.close()
-        tensors, self._tensors, self._evidence, self._last = self._tensors, [], None, None
+        tensors, self._tensors, self._evidence, self._tail = self._tensors, [], None, []
         changed = map(operator.ne, map(autograd.version, tensors), self._versions)
         return tensors, set(itertools.compress(itertools.count(), changed))
 
@@ -117,11 +119,7 @@ class Region:
 
         self._evidence = Evidence(options.check)
         self._finished = False
-        self._last_saved: Callable[[], object] = object
-        self._last_version = 0
-        self._output: torch.Tensor | None = (
-            None  # the last saved tensor, if the next region holds it
-        )
+        self.tail = Tail()
         self._overwritten_after_saving: set[int] = set()
         self._released: set[int] = set()
         self._replayed: dict[Any, dict[int, torch.Tensor]] = {}  # by backward call
@@ -142,11 +140,6 @@ class Region:
         if self._cache is not None and self._options.early_stop:
             self._cache.prune(leave_out=self._options.check in ("samples", "values"))
         return result
-
-    def offer(self, tensor: torch.Tensor) -> None:
-        """The next region holds `tensor`. If it is the last one saved here, replay need not make it."""
-        if tensor is self._last_saved() and autograd.version(tensor) == self._last_version:
-            self._output = tensor.detach()
 
     def release(self, index: int) -> None:
         self._released.add(index)
@@ -176,9 +169,8 @@ class Region:
     @autograd.hidden_from_dynamo
     def _pack(self, tensor: torch.Tensor) -> Ticket:
         self._evidence.add(tensor)
-        self._last_saved, self._last_version = weakref.ref(tensor), autograd.version(tensor)
-        if self._cache is not None:
-            self._cache.autograd_saved(tensor)
+        answer = None if self._cache is None else self._cache.autograd_saved(tensor)
+        self.tail.add(tensor, may_hold=answer is not CheckpointPolicy.MUST_RECOMPUTE)
         return Ticket(self, self._evidence.count - 1)
 
     def _checked_replay(self) -> list[torch.Tensor]:
@@ -200,11 +192,8 @@ class Region:
         return tensors
 
     def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], Difference | None]:
-        last, self._output = self._output, None
-        if last is not None and autograd.version(last) != self._last_version:
-            last = None
         evidence = Evidence(self._options.check, self._evidence)
-        collector = _Collector(evidence, self._evidence.count if stop else None, last)
+        collector = _Collector(evidence, self._evidence.count if stop else None, self.tail.take())
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             args, kwargs = self._arguments()
@@ -291,7 +280,7 @@ def _pass_back_outputs(inputs: Iterable[torch.Tensor]) -> None:
     previous = local.last_region and local.last_region()
     if previous is not None and autograd.active_hooks() is None:
         for tensor in inputs:
-            previous.offer(tensor)
+            previous.tail.offer(tensor)
 
 
 def _forgetter(region: weakref.ref[Region], key: Any) -> Callable[[], None]:

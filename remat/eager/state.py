@@ -7,13 +7,15 @@ import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import compress, repeat
+from operator import is_
 from typing import Any
 
 import torch
 from torch import nn
 
 from remat._torch import autograd, storage_id
-from remat.eager.reach import Reach, is_stateful, not_plain
+from remat.eager.reach import Reach, attributes_of, is_stateful, not_plain
 from remat.eager.tables import Contents
 
 _SMALL_BYTES = 64 * 1024
@@ -177,7 +179,7 @@ def _holds_state(container: Any, depth: int = 0) -> bool:
     """A cache does, and is rewound. A list of log lines does not, and a replay adds to it."""
     values = container.values() if isinstance(container, dict) else container
     for value in not_plain(values):
-        inner = value if isinstance(value, (dict, list)) else getattr(value, "__dict__", None)
+        inner = value if isinstance(value, (dict, list)) else attributes_of(value)
         if is_stateful(value) or (depth < 2 and inner and _holds_state(inner, depth + 1)):
             return True
     return False
@@ -185,8 +187,8 @@ def _holds_state(container: Any, depth: int = 0) -> bool:
 
 def _swapped(stand_ins: dict[int, torch.Tensor], values: list[Any]) -> list[Any]:
     swapped: list[Any] = list(map(stand_ins.get, map(id, values), values))
-    for index, value in enumerate(values):
-        if type(value) is tuple and not stand_ins.keys().isdisjoint(map(id, value)):
+    for index, value in compress(enumerate(values), map(is_, map(type, values), repeat(tuple))):
+        if not stand_ins.keys().isdisjoint(map(id, value)):
             swapped[index] = tuple(_swapped(stand_ins, list(value)))
     return swapped
 

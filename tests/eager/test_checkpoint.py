@@ -22,6 +22,7 @@ from tests.support import (
     matmuls_in_backward,
     ops_run,
     peak_bytes,
+    runs_in_backward,
 )
 
 MODES = [{}, {"use_reentrant": True}, {"early_stop": False}, {"policy": [aten.addmm.default]}]
@@ -316,3 +317,18 @@ def test_a_saved_output_that_the_next_region_holds_is_not_made_again():
 
     assert matmuls_in_backward(scenario(checkpoint)[1]) == 1
     assert_same_as_plain(lambda ck: finish(*scenario(ck)))
+
+
+@pytest.mark.parametrize(
+    ("rows_in_batch", "policy", "replays"),
+    [(1024, None, 0), (16, None, 1), (1024, always(MUST_RECOMPUTE), 1)],
+)
+def test_a_closing_norm_is_not_replayed_if_its_statistics_are_negligible(
+    rows_in_batch, policy, replays
+):
+    model = nn.Sequential(nn.Linear(D, D), nn.BatchNorm1d(D))
+    x = torch.randn(rows_in_batch, D, requires_grad=True)
+    expected = torch.autograd.grad(model(x).sin().sum(), x)
+    loss = checkpoint(model, x, policy=policy).sin().sum()
+    assert runs_in_backward(loss, aten.native_batch_norm.default) == replays
+    assert torch.equal(x.grad, expected[0])

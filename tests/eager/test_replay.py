@@ -25,6 +25,7 @@ NOISE = {
     "torch": lambda: functools.partial(torch.rand, D),
     "python": lambda: random.random,
     "numpy": lambda: numpy.random.rand,
+    "numpy normal": lambda: numpy.random.randn,  # every other draw is a spare one
     "torch generator": lambda: functools.partial(torch.rand, D, generator=torch.Generator()),
     "python generator": lambda: functools.partial(random.Random.random, random.Random(1)),
     "numpy generator": lambda: numpy.random.default_rng(1).random,

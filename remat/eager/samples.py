@@ -1,0 +1,86 @@
+"""A few of a tensor's values, cheap enough to take from every activation."""
+
+from __future__ import annotations
+
+import ctypes
+import zlib
+from typing import TypeAlias
+
+import torch
+
+from remat._torch import autograd
+
+Sample: TypeAlias = torch.Tensor | tuple[bytes, torch.dtype]
+"""A CPU tensor is read straight from memory, in a fraction of the time of an op."""
+
+_COUNT = 64
+# Kernels save workspaces as bytes, and leave parts of them unset.
+_COMPARED = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int64}
+_WORDS = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
+_MEMORY = {size: word * (2**56 // size) for size, word in _WORDS.items()}
+
+
+def take(tensor: torch.Tensor) -> Sample | None:
+    """None for a tensor that has no values to compare."""
+    dtype, count = tensor.dtype, tensor.numel()
+    if dtype not in _COMPARED or not count or tensor.layout is not torch.strided or tensor.is_meta:
+        return None
+    storage = tensor.untyped_storage()
+    stored = storage.nbytes() // dtype.itemsize
+    if not stored:  # FSDP frees a gathered weight's memory as soon as its module returns
+        return None
+    if count == stored:
+        length, offset = min(count, _COUNT), 0
+        step = max(count // _COUNT - 1, 1) | 1  # odd, so as not to stay in one column
+    else:
+        # Along the diagonal from the first corner of a view towards the last.
+        length, offset = min(_COUNT, max(tensor.shape, default=1)), int(tensor.storage_offset())
+        strides = zip(tensor.shape, tensor.stride(), strict=True)
+        step = sum((size - 1) // max(length - 1, 1) * stride for size, stride in strides)
+    if count != stored and count <= _COUNT:
+        with autograd.Unobserved():
+            return tensor.flatten().clone()
+    end = offset + (length - 1) * step + 1
+    if tensor.is_cpu and step and end <= stored and (address := storage.data_ptr()):
+        words = memoryview(_MEMORY[dtype.itemsize].from_address(address))
+        return words[offset:end:step].tobytes(), dtype
+    with autograd.Unobserved():
+        return tensor.as_strided((length,), (step,), offset).clone()
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    with autograd.Unobserved():
+        flat = tensor.cpu().contiguous()
+        return zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.nbytes))
+
+
+def all_equal(pairs: list[tuple[Sample, Sample]]) -> bool:
+    """One comparison per device, since each makes an accelerator wait."""
+    tensors: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    for before, after in pairs:
+        if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
+            tensors.setdefault(before.device, []).append((before, after))
+        elif type(before) is not type(after) or before != after:
+            return False
+    with autograd.Unobserved():
+        sides = (map(torch.cat, zip(*group, strict=True)) for group in tensors.values())
+        return all(torch.equal(*both) for both in sides)
+
+
+def agree(first: Sample, second: Sample) -> bool:
+    """Kernels that add in any order give slightly different results on each run."""
+    with autograd.Unobserved():
+        before, after = _as_tensor(first), _as_tensor(second)
+        if before.shape != after.shape:  # laid out differently, and so sampled elsewhere
+            return True
+        if not before.is_floating_point():
+            return before.equal(after)
+        tolerance = 3e-2 if before.element_size() == 2 else 1e-4
+        scale = before.nan_to_num(0, 0, 0).abs().max().item()
+        return torch.allclose(before, after, tolerance, tolerance * scale, equal_nan=True)
+
+
+def _as_tensor(sample: Sample) -> torch.Tensor:
+    if isinstance(sample, torch.Tensor):
+        return sample
+    return torch.frombuffer(bytearray(sample[0]), dtype=sample[1])
