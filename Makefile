@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: test lint demo bench format
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .

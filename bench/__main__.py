@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 
-from bench import eager, first_step, frontier, planner
+from bench import eager, first_step, frontier, per_block, planner
 from bench.harness import DEVICE
 from bench.workloads import WORKLOADS
 
 PER_MODEL = {
     "frontier": (frontier.run, ["neox", "dinov2", "convnext", "t5"]),
     "eager": (eager.run, ["neox", "resnet"]),
+    "per-block": (per_block.run, ["neox"]),
     "first-step": (first_step.run, ["neox"]),
 }
 PLANNER = {"optimality": planner.optimality, "scaling": planner.scaling}

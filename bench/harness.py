@@ -47,7 +47,7 @@ def per_block(library=stock, selective=False):
 class Step:
     """Forward and backward on its own copy of a model."""
 
-    def __init__(self, workload, backend=None, checkpoint=None, stock_budget=1.0):
+    def __init__(self, workload, backend=None, checkpoint=None, stock_budget=1.0, by_block=False):
         self.model, self.inputs = copy.deepcopy(workload.model), workload.inputs
         self.stock_budget = stock_budget
         for block in find_blocks(self.model) if checkpoint else ():
@@ -55,7 +55,10 @@ class Step:
         if backend == "inductor":  # Dynamo would reuse the graph of an equal backend
             backend = functools.partial(torch._dynamo.lookup_backend("inductor"))
         self.run = self.model
-        if backend is not None:
+        if by_block:
+            for block in find_blocks(self.model):
+                block.compile(backend=backend, dynamic=False)
+        elif backend is not None:
             self.run = torch.compile(self.model, backend=backend, dynamic=False, fullgraph=True)
 
     def __call__(self):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from remat.plan.budget import parse_budget
+from remat.plan.budget import Fit, parse_budget
 from remat.policy.answers import PolicyLike, as_policy
 
 if TYPE_CHECKING:
@@ -30,14 +30,16 @@ def remat_backend(
     Args:
         policy: A function `policy(ctx, op, *args, **kwargs)`, or a list of ops to save.
         budget: The most memory that a step may hold at once, above what was held before it. Bytes
-            (an int, or "6GiB"), a share of the peak with no budget (0.4, or "40%"), or "min".
+            (an int, or "6GiB"), a share of the peak with no budget (0.4, or "40%"), "min",
+            or "fit" for what the device has free.
         compiler: "inductor", or "aten" to run PyTorch's own kernels without generating code.
         slicing: Reserved; must be False.
         offload_dir: Reserved; must be None.
         model: The root that module paths start from, when only a part of it is compiled.
         measure_costs: Whether to time each library kernel on this device, in place of estimating it.
     """
-    from remat.backend.backend import COMPILERS, Backend
+    from remat.backend.backend import Backend
+    from remat.backend.step.graph import COMPILERS
 
     if not isinstance(compiler, str) or compiler not in COMPILERS:
         raise ValueError(f'compiler={compiler!r} is unknown. Pass "inductor" or "aten".')
@@ -61,7 +63,10 @@ def remat_partition_fn(
     The policy sees the ops of the joint graph. The result has a `report()`.
     """
     from remat.backend.aten import Partitioner
+    from remat.backend.request import Request
     from remat.graph.origins import ask_about_graph
 
-    checked = as_policy(policy)
-    return Partitioner(lambda graph: ask_about_graph(graph, checked), parse_budget(budget))
+    checked, target = as_policy(policy), parse_budget(budget)
+    if isinstance(target, Fit):
+        raise ValueError('budget="fit" needs remat_backend. Here, pass a size such as "6GiB".')
+    return Partitioner(lambda graph: ask_about_graph(graph, checked), Request([], target, False))

@@ -13,9 +13,9 @@ MAY_IMPORT = {
     "plan": set(),
     "policy": {"_torch", "errors"},
     "report": {"_torch", "plan"},
-    "eager": {"_torch", "errors", "plan", "policy"},
+    "eager": {"_torch", "devices", "errors", "plan", "policy"},
     "graph": {"_torch", "errors", "plan", "policy", "report"},
-    "backend": {"_torch", "errors", "plan", "policy", "report", "graph"},
+    "backend": {"_torch", "devices", "errors", "plan", "policy", "report", "graph"},
 }
 
 

@@ -39,7 +39,6 @@ def load():
         print(f"{MODEL} could not be downloaded, so this run has random weights and reads bytes.")
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **no_dropout))
         tokens = list(text.encode())
-    model.loss_type = "ForCausalLM"  # or transformers logs a warning, which breaks the graph
     batches = torch.tensor(tokens[: STEPS * BATCH * LENGTH]).view(STEPS, BATCH, LENGTH)
     return LossOnly(model).train(), batches
 
@@ -51,8 +50,11 @@ class Run:
         self.compiled = torch.compile(model, backend=backend)
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
         print(f"compiling: {name}", flush=True)
-        self.compiled(batch).backward()
-        self.optimizer.zero_grad()
+        for _ in range(
+            2
+        ):  # the model has a graph break, so remat settles its plans in the second step
+            self.compiled(batch).backward()
+            self.optimizer.zero_grad()
         self.peak = peak_bytes(lambda: self.compiled(batch).backward(), batch.device)
         self.optimizer.zero_grad()
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch._library.simple_registry import singleton as _registry
 from torch._library.utils import is_builtin
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import SAC_IGNORED_OPS
 
@@ -21,7 +22,10 @@ __all__ = [
     "TorchDispatchMode",
     "agree_across_ranks",
     "allocations",
+    "ddp_has_rebuilt_buckets",
+    "default_store",
     "has_declared_effect",
+    "inner_tensors",
     "is_builtin",
     "is_view_op",
     "storage_id",
@@ -49,6 +53,17 @@ def storage_id(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
+def inner_tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    """The plain tensors with memory among `values`, and inside wrappers such as DTensor."""
+    for value in values:
+        if type(value) in (torch.Tensor, torch.nn.Parameter):
+            assert isinstance(value, torch.Tensor)
+            if value.layout is torch.strided and torch._C._has_storage(value):
+                yield value
+        elif is_traceable_wrapper_subclass(value):
+            yield from inner_tensors(getattr(value, name) for name in value.__tensor_flatten__()[0])
+
+
 def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
     """The node that stands for `tensor` in the graph that AOTAutograd is tracing, if it is."""
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
@@ -65,12 +80,23 @@ def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def default_store() -> Any:
+    """None unless there are other ranks."""
+    if not is_distributed() or torch.distributed.get_world_size() == 1:
+        return None
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def ddp_has_rebuilt_buckets() -> bool | None:
+    """None outside the forward of a DistributedDataParallel."""
+    active = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return None if active is None else active._has_rebuilt_buckets
+
+
 def agree_across_ranks(key: str, value: str) -> str:
     """The value that the first rank to get here gave. No rank waits for another."""
-    if not is_distributed():
-        return value
-    store = torch.distributed.distributed_c10d._get_default_store()
-    return store.compare_set(f"remat/{key}", "", value).decode()
+    store = default_store()
+    return value if store is None else store.compare_set(f"remat/{key}", "", value).decode()
 
 
 def allocations(run: Callable[[], object], device: torch.device) -> list[int]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import sympy
@@ -13,6 +16,7 @@ from torch._functorch.compile_utils import raise_getitems
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from remat._torch import OpOverload, tree_leaves
 
@@ -20,6 +24,8 @@ __all__ = ["LazyGraphModule", "run_and_save_rng_state", "run_with_rng_state"]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 ASSUMED_DATA_DEPENDENT_SIZE = 1024
+
+_planned: ContextVar[Mapping[str, int] | None] = ContextVar("planned", default=None)
 
 must_be_in_backward = partitioners._must_be_in_backward
 must_be_in_forward = partitioners._must_be_in_forward
@@ -68,16 +74,30 @@ def expression(size: int | torch.SymInt) -> int | sympy.Expr:
     return expr if getattr(expr, "free_symbols", None) else int(expr)
 
 
+@contextlib.contextmanager
+def planning_for(sizes: Mapping[str, int]) -> Iterator[None]:
+    """Take these symbols to have other values than they were traced with."""
+    token = _planned.set(sizes)
+    try:
+        yield
+    finally:
+        _planned.reset(token)
+
+
+def depends_on_data(symbol: sympy.Symbol) -> bool:
+    return symbol_is_type(symbol, SymT.UNBACKED_INT)
+
+
 def bounds(size: Any) -> dict[sympy.Symbol, Any]:
-    """A value for each symbol in `size`: the one it had when traced, or else its upper bound."""
+    """A value for each symbol in `size`: the one planned for or traced with, or else its upper bound."""
     return _bounds(size.node.expr, size.node.shape_env) if isinstance(size, SYMBOLIC) else {}
 
 
 def _bounds(expr: sympy.Expr, env: Any) -> dict[sympy.Symbol, Any]:
-    found = {}
+    found, planned = {}, _planned.get() or {}
     for symbol in expr.free_symbols:
         if symbol in env.backed_var_to_val:
-            found[symbol] = env.backed_var_to_val[symbol]
+            found[symbol] = sympy.sympify(planned.get(symbol.name, env.backed_var_to_val[symbol]))
         else:
             known = env.var_to_range[symbol]
             guess = max(known.lower, sympy.Integer(ASSUMED_DATA_DEPENDENT_SIZE))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -14,11 +15,12 @@ import torch
 import torch.utils.checkpoint as stock
 from torch._C._dynamo import eval_frame
 
-from remat._torch import OpOverload, tree_leaves
+from remat._torch import OpOverload, inner_tensors, tree_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 MODULE_TABLES = (
     *("_parameters", "_buffers", "_modules", "_backward_hooks", "_backward_pre_hooks"),
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
@@ -29,11 +31,68 @@ children_of = operator.attrgetter("_modules")
 autocast_devices: Callable[[], list[str]] = torch._C._autocast_supported_devices
 backward_id = torch._C._current_graph_task_id
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+next_node_number = torch._C._autograd._get_sequence_nr
 exec_group = torch._C._get_graph_exec_group
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_roots(thread: int) -> list[Any]:
+    """The nodes that the running backward started from, if this thread or `thread` called it.
+
+    The engine cannot say, once it has begun. It calls hooks in a thread of its own for each device.
+    """
+    for frame in (sys._getframe(), sys._current_frames().get(thread)):
+        while frame is not None and frame.f_code is not _RUN_BACKWARD:
+            frame = frame.f_back
+        if frame is not None:
+            roots = frame.f_locals["t_outputs"]
+            return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    return []
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def is_compiled_node(node: Any) -> bool:
+    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What a node holds for backward, without running an unpack hook."""
+    saved = []
+    for name in saved_names(node):
+        with contextlib.suppress(RuntimeError):  # an earlier backward has freed it
+            saved += [each.data for each in tree_leaves(getattr(node, name)) if each is not None]
+    return [*saved, *tree_leaves(list(getattr(node, "__dict__", {}).values()))]
+
+
+def saved_names(node: Any) -> list[str]:
+    """Such as `_raw_saved_self` and `_raw_saved_result`: what a node of this kind may save."""
+    return _saved_names(node.__class__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def result_bytes(node: Any, device: torch.device) -> list[int]:
+    """Of each result of the op that a node differentiates, if it is on `device`."""
+    return [
+        math.prod(each.shape) * each.dtype.itemsize
+        if each.device == device and not each.is_nested_tensor
+        else 0
+        for each in node._input_metadata
+    ]
+
+
+def is_resharded(weight: torch.Tensor) -> bool:
+    """Whether FSDP has freed the memory of this gathered weight."""
+    return any(t.numel() and not t.untyped_storage().nbytes() for t in inner_tensors([weight]))
 
 
 def can_hook_saved_tensors() -> bool:

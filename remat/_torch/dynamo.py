@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.source import RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
-from torch._guards import tracing
+from torch._guards import TracingContext, tracing
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -37,7 +40,11 @@ def compile_to_aten(
         keep_inference_input_mutations=True,
     )
     # FX reads Inductor's flag to decide whether a random op whose result is unused may be dropped.
-    with torch._inductor.config.patch(fallback_random=True):
+    # These kernels never overwrite a saved tensor, so there is no need to refuse `retain_graph`.
+    with (
+        torch._inductor.config.patch(fallback_random=True),
+        functorch_config.patch(donated_buffer=False),
+    ):
         return compiler(gm, inputs)
 
 
@@ -65,6 +72,47 @@ def context_fn_of(body: fx.GraphModule) -> Callable[[], tuple[Any, Any]] | None:
 
 def ends_in_graph_break(gm: fx.GraphModule) -> bool:
     return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def is_cut_by_graph_break(gm: fx.GraphModule) -> bool:
+    """At either end."""
+    name = ""
+    with contextlib.suppress(AttributeError):
+        name = InstructionTranslator.current_tx().f_code.co_name
+    return ends_in_graph_break(gm) or name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
+
+
+def is_compiling() -> bool:
+    """DDP's optimizer runs each compiled part on fake tensors, before it compiles the next."""
+    return TracingContext.try_get() is not None
+
+
+def times_attached(backend: object) -> int:
+    """How many modules and functions torch.compile has wrapped with this backend."""
+    wrappers = gc.get_referrers(torch._TorchCompileWrapper)
+    return sum(getattr(wrapper, "compiler_fn", None) is backend for wrapper in wrappers)
+
+
+class InputSymbol(NamedTuple):
+    name: str
+    label: str  # where it comes from, in the user's terms
+    hint: int  # its value when traced
+    limit: int
+
+
+def input_symbol(size: object) -> InputSymbol | None:
+    if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol or size.node.hint is None:
+        return None
+    symbol, env = size.node.expr, size.node.shape_env
+    source = next(iter(env.var_to_sources.get(symbol, ())), None)
+    label = re.sub(r"L\['(\w+)'\]", r"\1", source.name) if source else symbol.name
+    limit = int(min(env.var_to_range[symbol].upper, 2**62))
+    return InputSymbol(symbol.name, label, int(size.node.hint), limit)
+
+
+def has_declared_limit(tensor: object, dim: int) -> bool:
+    ranges = getattr(tensor, "_dynamo_dynamic_range", ())
+    return any(each.dim == dim and each.max is not None for each in ranges)
 
 
 def traced_number(node: fx.Node) -> int | float | None:

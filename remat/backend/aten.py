@@ -9,12 +9,11 @@ from typing import Any
 from torch import fx
 
 from remat._torch import dynamo
-from remat.backend.request import Request
+from remat.backend.request import Outcome, Request
 from remat.graph.describe import describe, out_of_reach
 from remat.graph.origins import Origins, inherit
-from remat.graph.partition import ATEN, Compiler, emit_plan, plan_graph
-from remat.plan.budget import Budget
-from remat.report.records import GraphReport
+from remat.graph.partition import ATEN, emit_plan, plan_graph
+from remat.plan.parts import usage_of
 from remat.report.report import Report
 
 
@@ -23,9 +22,8 @@ class Partitioner:
     """A `partition_fn` for AOTAutograd."""
 
     _origins: Callable[[fx.Graph], Origins]
-    _budget: Budget
-    _compiler: Compiler = ATEN
-    _graphs: list[GraphReport] = field(default_factory=list)
+    _request: Request
+    outcomes: list[Outcome] = field(default_factory=list)
 
     def __call__(
         self,
@@ -36,23 +34,22 @@ class Partitioner:
         static_lifetime_input_indices: list[int] | None = None,
         **others: Any,
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        origins = self._origins(joint.graph)
-        plan = plan_graph(joint, origins, num_fwd_outputs, self._budget, self._compiler)
-        if plan.budget is not None and plan.simulation.peak > plan.budget:
-            raise out_of_reach(plan, plan.budget, plan.simulation.peak)
-        self._graphs.append(describe(plan, ATEN.name))
+        origins, request = self._origins(joint.graph), self._request
+        plan = plan_graph(joint, origins, num_fwd_outputs, request.target, request.costed(ATEN))
+        report = describe(plan, ATEN.name)
+        if plan.budget is not None and report.peak_bytes > plan.budget:
+            raise out_of_reach(plan.budget, report.peak_bytes, report.at_peak, report.tensors)
+        self.outcomes.append(request.outcome(plan, report, usage_of(plan.problem, plan.schedule)))
         return emit_plan(joint, plan, num_fwd_outputs, static_lifetime_input_indices, ATEN)
 
     def report(self) -> Report:
-        return Report(tuple(self._graphs))
+        return Report(tuple(outcome.report for outcome in self.outcomes))
 
 
 def compile_graph(
     gm: fx.GraphModule, inputs: Sequence[Any], request: Request
-) -> tuple[Callable[..., Any], GraphReport | None]:
-    """The compiled graph, and its report if it has a backward."""
-    partitioner = Partitioner(
-        lambda graph: inherit(graph, request.sites), request.budget, request.costed(ATEN)
-    )
+) -> tuple[Callable[..., Any], Outcome | None]:
+    """The compiled graph, and its outcome if it has a backward."""
+    partitioner = Partitioner(lambda graph: inherit(graph, request.sites), request)
     compiled = dynamo.compile_to_aten(gm, inputs, partitioner)
-    return compiled, next(reversed(partitioner.report().graphs), None)
+    return compiled, next(reversed(partitioner.outcomes), None)

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import importlib
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
+import torch
 from torch import fx, nn
 
 from remat._torch import dynamo
-from remat.backend.limits import LimitWatch
+from remat._torch.fallbacks import Fallbacks
+from remat.backend.placement import Placement, Placements
 from remat.backend.request import Request
-from remat.backend.survey import survey
+from remat.backend.step.conductor import Conductor
+from remat.backend.step.graph import Graph, NoBackwardError, Variant, compile_with
+from remat.backend.step.limit import Limit
+from remat.backend.survey import Survey
 from remat.errors import AnswerTypeError, RematError
 from remat.plan.budget import Budget
 from remat.policy.answers import Policy
-from remat.report.records import GraphReport
+from remat.report.records import EagerReport, GraphReport
 from remat.report.report import Report
-
-COMPILERS = {"inductor": "remat.backend.inductor.compile", "aten": "remat.backend.aten"}
 
 
 class Backend:
@@ -36,8 +40,9 @@ class Backend:
     ) -> None:
         self._policy, self._budget, self._compiler, self._model = policy, budget, compiler, model
         self._measure_costs = measure_costs
-        self._graphs: list[GraphReport] = []
-        self._limits = LimitWatch()
+        self._conductor: Conductor | None = None  # made with the first graph, if there is a budget
+        self._unbudgeted: dict[tuple[Variant, Placement], None] = {}
+        self._fallbacks = Fallbacks()
 
     def __call__(
         self, gm: fx.GraphModule, inputs: Sequence[Any], **options: Any
@@ -50,23 +55,71 @@ class Backend:
                     "Set Inductor's options in torch._inductor.config."
                 )
             )
-        compile_graph = importlib.import_module(COMPILERS[self._compiler]).compile_graph
+        self._fallbacks.collect()
         try:
-            sites = survey(gm, inputs, self._policy, self._model)
-            request = Request(sites, self._budget, self._measure_costs)
-            compiled, report = compile_graph(gm, inputs, request)
+            return self._compile(gm, inputs)
+        except NoBackwardError as inference:
+            return inference.compiled
         except (RematError, AnswerTypeError) as error:
             return _raising(error)
-        if report is None:
-            return compiled
-        self._graphs.append(report)
-        if self._budget is None:
-            return compiled
-        return self._limits.watch(compiled, gm, report)
 
     def report(self) -> Report:
-        """What was planned for each training graph compiled so far."""
-        return Report(tuple(self._graphs))
+        """Under a budget, the plans for a step like the latest. Otherwise, every graph so far."""
+        calls, step = self._conductor.plans() if self._conductor else (list(self._unbudgeted), None)
+        graphs = (_placed(*call, count) for call, count in Counter(calls).items())
+        eager = (EagerReport(*fallback) for fallback in self._fallbacks.collect())
+        return Report(tuple(graphs), step, tuple(eager))
+
+    def _compile(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        survey = Survey(gm, inputs, self._policy, self._model)
+        request = Request(survey.sites(Placement()), None, self._measure_costs)
+        if not survey.may_need_gradients:
+            return compile_with(self._compiler, gm, inputs, request)[0]
+        graph = Graph.of(gm, inputs, self._compiler, request)
+        if self._budget is not None and self._conductor is None:
+            self._conductor = Conductor(Limit(self._budget, graph.device))
+        with graph.while_traced(inputs):
+            if self._conductor:
+                self._conductor.open(graph, is_sole=lambda: dynamo.times_attached(self) <= 1)
+            else:
+                self._unbudgeted[graph.fastest, Placement()] = None
+        if self._model is None and self._conductor is None:
+            return graph.fastest.run
+        return self._dispatcher(graph, survey, inputs)
+
+    def _dispatcher(
+        self, traced: Graph, survey: Survey, inputs: Sequence[Any]
+    ) -> Callable[..., Any]:
+        """Blocks that share Dynamo's graph share its plans too, if the policy treats them alike."""
+        placements = None if self._model is None else Placements(self._model, inputs)
+        graphs = {Placement(): traced}
+
+        def graph_at(placement: Placement) -> Graph:
+            request = replace(traced.request, sites=survey.sites(placement))
+            twins = (graph for graph in graphs.values() if graph.request == request)
+            return next(twins, None) or traced.twin(request)
+
+        def run(*args: Any) -> Any:
+            if dynamo.is_compiling():
+                return traced.first.run(*args)
+            placement = placements.of(args) if placements else Placement()
+            if placement not in graphs:
+                graphs[placement] = graph_at(placement)
+            if self._conductor:
+                return self._conductor.call(graphs[placement], placement, args)
+            variant = graphs[placement].fastest
+            self._unbudgeted[variant, placement] = None
+            return variant.run(*args)
+
+        return torch.compiler.disable(run)
+
+
+def _placed(variant: Variant, placement: Placement, calls: int) -> GraphReport:
+    report = variant.outcome.report
+    tensors = tuple(replace(t, module=placement.path(t.module)) for t in report.tensors)
+    return replace(
+        report, tensors=tensors, calls=calls, sizes=variant.labelled_bounds | report.sizes
+    )
 
 
 def _raising(error: Exception) -> Callable[..., NoReturn]:

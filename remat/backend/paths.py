@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from typing import Any
 
 from torch import fx, nn
 
 from remat._torch import dynamo
-from remat.policy.modules import paths_by_identity, textual_path
+from remat.policy.modules import module_calls, paths_by_identity, textual_path
 
 _VARIABLE = re.compile(r"\b([LG])\['([^']+)'\]")
 _ACCESS = re.compile(r"\[(-?\d+|'[^']*')\]|\.(\w+)")
@@ -20,6 +21,9 @@ class Paths:
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = _Tree(model) if model is not None else None
+        # A graph's own ops have no module stack. They are those of the module being called.
+        calls = module_calls(sys._getframe()) if model is not None else []
+        self._callers = [(id(call.f_locals["self"]), "") for call in reversed(calls)]
         self._trees: dict[int, _Tree] = {}
         self._roots: dict[str, _Tree | None] = {}
 
@@ -31,8 +35,9 @@ class Paths:
     def of(self, node: fx.Node) -> str:
         """From `model=`, else from the compiled module, else from the outermost module called."""
         stack = _stack(node)
-        for tree in (self._model, self._root_of(stack[0][1]) if stack else None):
-            for identity, _ in reversed(stack):
+        root = self._root_of(stack[0][1]) if stack else None
+        for tree, around in ((self._model, self._callers + stack), (root, stack)):
+            for identity, _ in reversed(around):
                 if tree and identity in tree.paths:
                     return tree.paths[identity]
         return textual_path([source for _, source in stack])

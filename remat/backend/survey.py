@@ -23,6 +23,7 @@ from remat._torch import (
     tree_leaves,
 )
 from remat.backend.paths import Paths
+from remat.backend.placement import Placement
 from remat.backend.regions import Region, dissolve_regions
 from remat.graph.nodes import subgraphs
 from remat.graph.origins import SITE_KEY, Origin, Site, source_line
@@ -46,34 +47,49 @@ _TRANSPARENT = {
 }
 
 
-def survey(
-    gm: fx.GraphModule, inputs: Sequence[Any], policy: Policy | None, model: nn.Module | None
-) -> list[Site]:
+class Survey:
     """One site per node, whose number the node carries into the joint graph."""
-    regions, paths = dissolve_regions(gm), Paths(model)
-    sites: dict[fx.Node, Site] = {}
-    for node in gm.graph.nodes:
-        around = regions.get(node, ())
-        origin = Origin(
-            module=paths.of(node),
-            source=source_line(node),
-            region=around[0].number if around else None,
-            answer=CheckpointPolicy.PREFER_RECOMPUTE if around else None,
-        )
-        _tag(node, len(sites))
-        sites[node] = Site(origin, [])
 
-    policies = [policy, *dict.fromkeys(r.policy for around in regions.values() for r in around)]
-    if not _may_need_gradients(gm):
-        return list(sites.values())
-    if any(each is not None for each in policies):
+    def __init__(
+        self,
+        gm: fx.GraphModule,
+        inputs: Sequence[Any],
+        policy: Policy | None,
+        model: nn.Module | None,
+    ) -> None:
+        self._gm, self._policy = gm, policy
+        self._regions, self._paths = dissolve_regions(gm), Paths(model)
+        self._origins: dict[fx.Node, Origin] = {}
+        for node in gm.graph.nodes:
+            around = self._regions.get(node, ())
+            _tag(node, len(self._origins))
+            self._origins[node] = Origin(
+                module=self._paths.of(node),
+                source=source_line(node),
+                region=around[0].number if around else None,
+                answer=CheckpointPolicy.PREFER_RECOMPUTE if around else None,
+            )
+        self.may_need_gradients = _may_need_gradients(gm)
+        regional = (region.policy for around in self._regions.values() for region in around)
+        policies = dict.fromkeys((policy, *regional) if self.may_need_gradients else ())
+        self._policies = [each for each in policies if each is not None]
+        self._is_whole = not dynamo.ends_in_graph_break(gm)
         with dynamo.scratch_fake_mode() as fake:
-            fakes = [fake(value) for value in dynamo.concrete_inputs(gm, inputs)]
-            _Surveyor(gm, sites, regions, paths, policy).run(*fakes)
-    if not dynamo.ends_in_graph_break(gm):
-        for each in policies:
-            warn_unmatched(each, paths.known() if each is policy else ())
-    return list(sites.values())
+            asked = dynamo.concrete_inputs(gm, inputs) if self._policies else ()
+            self._inputs = [fake(value) for value in asked]
+
+    def sites(self, placement: Placement) -> list[Site]:
+        """With the policies' answers for a call at this place in the model."""
+        sites = {node: Site(origin, []) for node, origin in self._origins.items()}
+        if self._policies:
+            with dynamo.scratch_fake_mode() as fake:
+                surveyor = _Surveyor(
+                    self._gm, sites, self._regions, self._paths, self._policy, placement
+                )
+                surveyor.run(*map(fake, self._inputs))
+        for each in self._policies if self._is_whole else ():
+            warn_unmatched(each, self._paths.known() if each is self._policy else ())
+        return list(sites.values())
 
 
 def _may_need_gradients(gm: fx.GraphModule) -> bool:
@@ -96,10 +112,12 @@ class _Surveyor(fx.Interpreter):
         regions: dict[fx.Node, tuple[Region, ...]],
         paths: Paths,
         policy: Policy | None,
+        placement: Placement,
     ) -> None:
         super().__init__(gm)
         self.extra_traceback = False
         self._sites, self._regions, self._paths, self._policy = sites, regions, paths, policy
+        self._placement = placement
         # The op that last wrote each storage. Holding the tensor keeps its id from being reused.
         self._writers: dict[int | None, tuple[Site, int, torch.Tensor]] = {}
 
@@ -124,7 +142,7 @@ class _Surveyor(fx.Interpreter):
             for region in reversed(self._regions.get(node, ()))
         ]
         answer = None
-        for policy, module in (*askable, (self._policy, site.origin.module)):
+        for policy, module in (*askable, (self._policy, self._placement.path(site.origin.module))):
             if policy is not None and answer is None:
                 ctx = SelectiveCheckpointContext(
                     is_recompute=False, op_output=result, name=name, module=module

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from remat._torch import tree_leaves
+from remat.devices import allocated_bytes, capacity_bytes, device_of
 from remat.eager.arguments import positive_int, ratio
 from remat.eager.checkpoint import checkpoint
 from remat.eager.config import CheckpointConfig
-from remat.eager.memory import allocated_bytes, capacity_bytes, device_of
 from remat.eager.strategy import CheckpointStrategy
 from remat.plan.budget import Bytes, parse_budget
 

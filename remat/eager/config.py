@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from remat.devices import allocated_bytes, capacity_bytes, device_of
 from remat.eager.arguments import positive_int
 from remat.eager.blocks import find_blocks
 from remat.eager.checkpoint import checkpoint
-from remat.eager.memory import allocated_bytes, capacity_bytes, device_of
 from remat.eager.strategy import CheckpointStrategy
 from remat.policy.modules import call_with
 

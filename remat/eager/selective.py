@@ -30,7 +30,7 @@ from remat.policy.answers import (
     ask,
     with_name,
 )
-from remat.policy.modules import paths_by_identity
+from remat.policy.modules import module_calls, paths_by_identity
 from remat.policy.naming import name_being_given
 from remat.policy.rules import warn_unmatched
 from remat.policy.safety import cannot_recompute, why_op_runs_once
@@ -83,7 +83,7 @@ class Selection(_Selective):
         self._paths: dict[int, dict[int, str]] = {}
 
     def __enter__(self) -> Any:
-        self._outer, self._entered_from = local.selections, len(_module_calls(sys._getframe(1)))
+        self._outer, self._entered_from = local.selections, len(module_calls(sys._getframe(1)))
         local.selections = (*self._outer, self)
         return super().__enter__()
 
@@ -134,7 +134,7 @@ class Selection(_Selective):
         return None
 
     def _path(self, frame: FrameType) -> str:
-        calls = _module_calls(frame)
+        calls = module_calls(frame)
         modules = [call.f_locals["self"] for call in calls[: len(calls) - self._entered_from]]
         if not modules:
             return ""
@@ -237,13 +237,3 @@ def _tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
         elif isinstance(value, (list, tuple)):
             found += [item for item in value if isinstance(item, torch.Tensor)]
     return found
-
-
-def _module_calls(frame: FrameType | None) -> list[FrameType]:
-    """The frames of the modules being called, innermost first."""
-    calls = []
-    while frame is not None:
-        if frame.f_code is autograd.MODULE_CALL:
-            calls.append(frame)
-        frame = frame.f_back
-    return calls

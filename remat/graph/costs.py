@@ -6,7 +6,7 @@ Only ratios steer a plan, so one set of rates serves each type of device.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,20 +52,12 @@ _WORK = {
 }
 
 
-Model = Callable[[Sequence[fx.Node], Sequence[fx.Node], torch.device, bool], float]
-
-
 def rates_of(device: torch.device) -> Rates:
     return _CPU if device.type == "cpu" else _GPU
 
 
-def seconds(
-    body: Sequence[fx.Node], reads: Sequence[fx.Node], device: torch.device, opaque: bool = True
-) -> float:
-    """The time of a kernel that computes `body`, which ends in its root, from `reads`.
-
-    This `Model` treats library kernels, which are `opaque`, and generated ones alike.
-    """
+def seconds(body: Sequence[fx.Node], reads: Sequence[fx.Node], device: torch.device) -> float:
+    """The time of a kernel that computes `body`, which ends in its root, from `reads`."""
     rates = rates_of(device)
     root = body[-1]
     ops = [node for node in body if node.op == "call_function" and not nodes.is_view(node)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
 from torch import fx
@@ -14,11 +15,11 @@ from remat.graph.lower import Role
 from remat.graph.partition import Plan
 from remat.plan.budget import format_bytes
 from remat.plan.problem import Ban
-from remat.policy.answers import MUSTS, OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
+from remat.policy.answers import OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
 from remat.report.records import GraphReport, Holding, TensorReport
 
 _LARGEST_SHOWN = 4
-_GROUPS = _GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
+_GROUPS = GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
     "gradients",
     "outputs, which the caller holds",
     "gradients of the outputs",
@@ -37,16 +38,18 @@ def describe(plan: Plan, compiler: str) -> GraphReport:
         baseline_peak_bytes=plan.baseline_peak,
         added_compute=simulation.added_cost / step_cost if step_cost else 0.0,
         planning_seconds=plan.seconds,
-        loss_room_bytes=0 if plan.budget is None else plan.room_left,
+        loss_room_bytes=plan.room_left,
         tensors=tuple(_tensors(plan)),
         at_peak=tuple(_at_peak(plan)),
         caveats=tuple(_caveats(plan)),
+        sizes={f"the data-dependent {name}": n for name, n in _data_dependent(plan).items()},
     )
 
 
-def out_of_reach(plan: Plan, budget: int, least: int) -> BudgetError:
-    """`plan` is the smallest there is, and `least` its real peak."""
-    holdings = _at_peak(plan)
+def out_of_reach(
+    budget: int, least: int, holdings: Sequence[Holding], tensors: Iterable[TensorReport]
+) -> BudgetError:
+    """`holdings` make up the `least` peak there is, and `tensors` are those of its plans."""
     lines = [
         f"no plan fits in {format_bytes(budget)}; "
         f"the least reachable peak is {format_bytes(least)} ({least} bytes).",
@@ -54,11 +57,11 @@ def out_of_reach(plan: Plan, budget: int, least: int) -> BudgetError:
     ]
     remedies = ["use a smaller batch or shorter sequences"]
     held = {part.what: part.bytes for part in holdings}
-    if held.get(_GRADIENTS, 0) > least / 4:
+    if held.get(GRADIENTS, 0) > least / 4:
         remedies.append("freeze some parameters")
     if held.get(_OUTPUTS, 0) > least / 10:
         remedies.append("compute the loss inside the compiled function and return only that")
-    if any(origin.answer in MUSTS for origin in plan.lowered.step.origins.values()):
+    if any("MUST_" in tensor.reason for tensor in tensors):
         remedies.append("change the policy's MUST answers to PREFER")
     lines.append(f"Raise the budget, or {', or '.join(remedies)}.")
     return BudgetError("\n".join(lines), least)
@@ -148,10 +151,17 @@ def _label(plan: Plan, value: int) -> str:
     if aot.is_tangent(node):
         return _TANGENTS
     if plan.problem.values[value].returned:
-        return _OUTPUTS if node in step.forward else _GRADIENTS
+        return _OUTPUTS if node in step.forward else GRADIENTS
     origin = step.origins[node]
     what = (origin.name or origin.op or node.name) + ("" if node in step.forward else " (backward)")
     return "  ".join(filter(None, (what, origin.module, PurePath(origin.source).name)))
+
+
+def _data_dependent(plan: Plan) -> dict[str, int]:
+    bounds = plan.lowered.bounds.items()
+    return dict(
+        sorted((str(symbol), int(n)) for symbol, n in bounds if aot.depends_on_data(symbol))
+    )
 
 
 def _caveats(plan: Plan) -> list[str]:
@@ -162,10 +172,9 @@ def _caveats(plan: Plan) -> list[str]:
             f"outside the graph and may need {format_bytes(plan.loss_room)}. Compute the loss inside "
             "the compiled function, or raise the budget."
         )
-    if plan.lowered.bounds:
-        sizes = sorted(f"{symbol} = {value}" for symbol, value in plan.lowered.bounds.items())
+    if aot.ASSUMED_DATA_DEPENDENT_SIZE in _data_dependent(plan).values():
         caveats.append(
-            f"this graph has changing shapes. It was planned for {', '.join(sizes)}, and larger "
-            "sizes may exceed the budget. Run the largest batch first, or compile with dynamic=False."
+            f"a size that depends on data is assumed to be at most {aot.ASSUMED_DATA_DEPENDENT_SIZE}. "
+            "Give its real bound with torch._check(size <= ...)."
         )
     return caveats

@@ -15,6 +15,7 @@ from remat.graph import costs, nodes
 from remat.graph.fusion import Fusion, Kind
 from remat.graph.scratch import Spec
 from remat.graph.step import Step
+from remat.graph.timings import Timings
 from remat.plan.problem import Ban, Op, Problem, Size, Value
 from remat.plan.reorder import reorder
 
@@ -55,8 +56,8 @@ class Lowered:
         return _expand(self.step, self.fusion, roots, backward, position)[0]
 
 
-def lower(step: Step, fusion: Fusion, scratch: Scratch, seconds: costs.Model) -> Lowered:
-    builder = _Builder(step, fusion, scratch, seconds)
+def lower(step: Step, fusion: Fusion, scratch: Scratch, timings: Timings | None) -> Lowered:
+    builder = _Builder(step, fusion, scratch, timings)
     kernels = [node for node in step.graph.nodes if builder.is_kernel(node)]
     builder.add_start()
     for node in kernels:
@@ -117,8 +118,10 @@ def _expand(
 
 
 class _Builder:
-    def __init__(self, step: Step, fusion: Fusion, scratch: Scratch, seconds: costs.Model) -> None:
-        self.step, self.fusion, self.scratch, self.seconds = step, fusion, scratch, seconds
+    def __init__(
+        self, step: Step, fusion: Fusion, scratch: Scratch, timings: Timings | None
+    ) -> None:
+        self.step, self.fusion, self.scratch, self.timings = step, fusion, scratch, timings
         self.ops: list[Op] = []
         self.tasks: list[Task] = []
         self.values: list[Value] = []
@@ -169,11 +172,12 @@ class _Builder:
             scratch += max(nodes.nbytes(node) - sum(map(nodes.nbytes, results)), 0)
         outputs = self._add_results(results if nodes.is_tuple(node) else [node])
         self._made[node] = outputs
+        kernel = (*body, node), leaves, step.device
         op = Op(
             node.name,
             inputs,
             outputs,
-            cost=self.seconds((*body, node), leaves, step.device, opaque),
+            cost=self.timings.seconds(*kernel, opaque) if self.timings else costs.seconds(*kernel),
             scratch=scratch,
             repeat_ban=ban if outputs else Ban.HARD,
             replay_inputs=replay_inputs,

@@ -5,23 +5,29 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from torch import fx
 
 from remat._torch import aot
-from remat.graph import costs, nodes
+from remat.graph import nodes
 from remat.graph.emit import FixLayout, emit
 from remat.graph.fusion import Fusion, Kind, fuse
 from remat.graph.lower import Lowered, Scratch, lower
 from remat.graph.origins import Origins
 from remat.graph.scratch import scratch_bytes
 from remat.graph.step import Step, read_step
-from remat.plan.budget import Budget, Bytes, Share
+from remat.graph.timings import Timings
+from remat.plan.budget import Bytes, Least, Share
+from remat.plan.parts import Lean, Within, lean, within
 from remat.plan.problem import Problem, Schedule
 from remat.plan.search import fastest, smallest
 from remat.plan.simulate import Simulation, check, simulate
 from remat.policy.answers import CheckpointPolicy
 from remat.policy.safety import cannot_recompute
+
+Target: TypeAlias = Bytes | Share | Least | Lean | Within | None
+"""What to plan one graph for."""
 
 # Eager cross-entropy takes three times its input, and `square().mean()` four. One is the tangent.
 _LOSS_TEMPORARIES = 3
@@ -35,7 +41,7 @@ class Compiler:
     kind: Callable[[fx.Node], Kind] | None = None  # None if it fuses nothing
     scratch: Scratch = scratch_bytes
     fix_layout: FixLayout | None = None
-    seconds: costs.Model = costs.seconds
+    timings: Timings | None = None  # None if costs are estimated
 
 
 ATEN = Compiler("aten")
@@ -60,7 +66,7 @@ class Plan:
     def room_left(self) -> int:
         """How much of `loss_room` the plan leaves."""
         if self.budget is None:
-            return self.loss_room
+            return 0
         spare = self.budget - self.simulation.memory[self.simulation.boundary]
         return max(min(self.loss_room, spare), 0)
 
@@ -69,26 +75,32 @@ def plan_graph(
     joint: fx.GraphModule,
     origins: Origins,
     num_fwd_outputs: int,
-    budget: Budget,
+    target: Target,
     compiler: Compiler,
 ) -> Plan:
     """The fastest plan within the budget or, if there is none, the smallest."""
     started = time.perf_counter()
     step = read_step(joint, origins, num_fwd_outputs)
     fusion = fuse(step, compiler.kind) if compiler.kind else Fusion()
-    lowered = lower(step, fusion, compiler.scratch, compiler.seconds)
+    lowered = lower(step, fusion, compiler.scratch, compiler.timings)
     problem = lowered.problem.bind(lowered.bounds)
 
-    limit = budget.count if isinstance(budget, Bytes) else None
-    if isinstance(budget, Share):
-        limit = int(budget.fraction * simulate(problem, fastest(problem)).peak)
-    room = _loss_room(step)
-    schedule = (
-        fastest(problem, limit, room) if limit is not None or not budget else smallest(problem)
-    )
+    limit = target.count if isinstance(target, Bytes) else None
+    if isinstance(target, Share):
+        limit = int(target.fraction * simulate(problem, fastest(problem)).peak)
+    room = 0 if limit is None else _loss_room(step)
+    schedule = _search(problem, target) if limit is None else fastest(problem, limit, room)
     simulation = check(problem, schedule)
     _check_obeyed(lowered, simulation)
     return Plan(lowered, problem, schedule, simulation, limit, room, time.perf_counter() - started)
+
+
+def _search(problem: Problem, target: Target) -> Schedule:
+    if isinstance(target, Within):
+        return within(problem, target) or lean(problem, Lean())
+    if isinstance(target, Lean):
+        return lean(problem, target)
+    return fastest(problem) if target is None else smallest(problem)
 
 
 def emit_plan(

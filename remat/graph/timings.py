@@ -30,14 +30,15 @@ class Timings:
         self._profiles: dict[torch.device, dict[str, float]] = {}
         self._agreed: dict[Call, float | None] = {}
 
-    def __call__(
+    def seconds(
         self, body: Sequence[fx.Node], reads: Sequence[fx.Node], device: torch.device, opaque: bool
     ) -> float:
+        """Only library kernels, which are `opaque`, can be timed."""
         call = call_of(body[-1], device) if opaque else None
         measured = None if call is None else self._seconds(call)
         if measured is not None:
             return measured
-        return costs.seconds(body, reads, device, opaque) * self._slowdown(device)
+        return costs.seconds(body, reads, device) * self._slowdown(device)
 
     def _slowdown(self, device: torch.device) -> float:
         """Against the modelled device, in an op that only moves memory, as fused kernels mostly do."""

@@ -34,9 +34,17 @@ class Least:
         return "min"
 
 
-Budget: TypeAlias = Bytes | Share | Least | None
+@dataclass(frozen=True)
+class Fit:
+    """What the device has free."""
 
-_FORMS = 'Pass a size such as "6GiB", a share such as 0.4 or "40%", "min", or None.'
+    def __str__(self) -> str:
+        return "fit"
+
+
+Budget: TypeAlias = Bytes | Share | Least | Fit | None
+
+_FORMS = 'Pass a size such as "6GiB", a share such as 0.4 or "40%", "min", "fit", or None.'
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+))\s*(%|[a-z]*)", re.ASCII)
 _UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
@@ -77,7 +85,7 @@ def _parse_text(text: str) -> Budget:
     if word == "min":
         return Least()
     if word == "fit":
-        raise ValueError(f'budget="fit" is not supported yet. {_FORMS}')
+        return Fit()
     match = _QUANTITY.fullmatch(word)
     if not match or match[2] not in {"", "%", *_UNITS}:
         raise ValueError(f"budget={text!r} is not understood. {_FORMS}")

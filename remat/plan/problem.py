@@ -85,6 +85,19 @@ class Problem:
         )
         return replace(self, values=values)
 
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Problem:
+        """The inverse of `dataclasses.asdict` and a trip through JSON, for bound sizes."""
+        ops = (
+            {name: tuple(v) if isinstance(v, list) else v for name, v in op.items()}
+            for op in fields["ops"]
+        )
+        return cls(
+            tuple(Op(**{**op, "repeat_ban": Ban(op["repeat_ban"])}) for op in ops),  # type: ignore[arg-type]
+            tuple(Value(**{**v, "save_ban": Ban(v["save_ban"])}) for v in fields["values"]),
+            fields["boundary"],
+        )
+
     def without_soft_save_bans(self) -> Problem:
         values = tuple(
             replace(value, save_ban=Ban.NONE) if value.save_ban is Ban.SOFT else value

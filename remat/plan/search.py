@@ -17,6 +17,7 @@ from remat.plan.timeline import Timeline
 MAX_EXTRA_FORWARDS = 3.0
 _RESOLUTION = 0.01  # of the least peak
 _PATIENCE, _STALL = 200, 20  # rounds without a gain
+_ROUGHNESS = 24  # a rough search spends this many times less on improving its plan
 
 
 def fastest(problem: Problem, budget: int | None = None, room: int = 0) -> Schedule:
@@ -27,22 +28,31 @@ def fastest(problem: Problem, budget: int | None = None, room: int = 0) -> Sched
     """
     if budget is None:
         return _start(problem).schedule()
-    for variant in _variants(problem):
-        timeline = _start(variant)
-        timeline.leave_room(room)
-        if _fit(timeline, budget, tries=6):
-            break
-    else:
-        timeline = _least(problem)
-        budget = max(budget, timeline.peak)
-        timeline.leave_room(min(room, budget - timeline.peak))
-    _improve(timeline, budget)
+    if (schedule := fitting(problem, budget, room)) is not None:
+        return schedule
+    timeline = _least(problem)
+    budget = max(budget, timeline.peak)
+    timeline.leave_room(min(room, budget - timeline.peak))
+    _improve(timeline, budget, rough=False)
     return timeline.schedule()
 
 
-def smallest(problem: Problem) -> Schedule:
+def fitting(problem: Problem, budget: int, room: int, *, rough: bool = False) -> Schedule | None:
+    """The fastest schedule found that fits and leaves all of `room`, if any."""
+    for variant in _variants(problem):
+        timeline = _start(variant)
+        timeline.leave_room(room)
+        if _fit(timeline, budget, tries=2 if rough else 6):
+            _improve(timeline, budget, rough=rough)
+            return timeline.schedule()
+    return None
+
+
+def smallest(problem: Problem, *, rough: bool = False) -> Schedule:
     """The schedule with the least peak found within `MAX_EXTRA_FORWARDS`."""
-    return fastest(problem, budget=0)
+    timeline = _least(problem)
+    _improve(timeline, timeline.peak, rough=rough)
+    return timeline.schedule()
 
 
 def _variants(problem: Problem) -> list[Problem]:
@@ -146,11 +156,11 @@ def _remove(timeline: Timeline, time: int) -> bool:
     return True
 
 
-def _improve(timeline: Timeline, budget: int) -> None:
+def _improve(timeline: Timeline, budget: int, *, rough: bool) -> None:
     """Disturb the plan and repair it, for as long as that pays."""
     _prune(timeline, budget)
     rng = random.Random(0)
-    deadline = timeline.steps + _allowance(timeline)
+    deadline = timeline.steps + _allowance(timeline) // (_ROUGHNESS if rough else 1)
     best, best_repeats = _score(timeline), set(timeline.repeats)
     idle_rounds = 0
     while timeline.repeats and timeline.steps < deadline and idle_rounds < _PATIENCE:

@@ -15,6 +15,12 @@ from remat.plan.problem import Ban, Problem, Schedule
 from remat.plan.profile import Profile
 
 
+def prices(problem: Problem) -> list[float]:
+    """Of running each op again. One overruled preference outweighs any amount of time."""
+    penalty = 10 * sum(op.cost for op in problem.ops) + 1
+    return [op.cost + penalty * (op.repeat_ban is Ban.SOFT) for op in problem.ops]
+
+
 class Timeline:
     def __init__(self, problem: Problem) -> None:
         ops = problem.ops
@@ -23,9 +29,7 @@ class Timeline:
         self.boundary = problem.boundary * (width + 1)
         self.producer = [problem.producers[value] for value in range(len(problem.values))]
         self.replay_reads = [tuple(dict.fromkeys(op.reads(again=True))) for op in ops]
-        # One overruled preference outweighs any amount of time.
-        penalty = 10 * sum(op.cost for op in ops) + 1
-        self.price = [op.cost + penalty * (op.repeat_ban is Ban.SOFT) for op in ops]
+        self.price = prices(problem)
 
         self.runs = [[index * (width + 1)] for index in range(width)]  # sorted times, per op
         self.reads: list[list[int]] = [[] for _ in problem.values]  # sorted times, per value

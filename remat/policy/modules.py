@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from remat._torch import autograd
+
 
 def paths_by_identity(root: nn.Module) -> dict[int, str]:
     """Maps `id(module)` to its path. torch.compile's wrapper is not part of the user's model."""
@@ -17,6 +19,16 @@ def paths_by_identity(root: nn.Module) -> dict[int, str]:
         id(module): ".".join(part for part in path.split(".") if part != "_orig_mod")
         for path, module in root.named_modules()
     }
+
+
+def module_calls(frame: types.FrameType | None) -> list[types.FrameType]:
+    """The frames of the modules being called, innermost first."""
+    calls = []
+    while frame is not None:
+        if frame.f_code is autograd.MODULE_CALL:
+            calls.append(frame)
+        frame = frame.f_back
+    return calls
 
 
 def textual_path(stack: Sequence[str]) -> str:

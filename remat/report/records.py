@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -16,9 +16,7 @@ class TensorReport:
     source: str
     bytes: int
     action: Literal["saved", "recomputed"]
-    recomputes: (
-        int  # a saved tensor may be freed after its first use, and recomputed for a later one
-    )
+    recomputes: int  # a saved one may be freed after its first use, and made again for a later one
     reason: str
 
 
@@ -40,6 +38,10 @@ class GraphReport:
     tensors: tuple[TensorReport, ...]
     at_peak: tuple[Holding, ...]
     caveats: tuple[str, ...]  # ways in which the step may yet exceed its budget
+    calls: int = 1  # in a step
+    sizes: dict[str, int] = field(
+        default_factory=dict
+    )  # the largest planned for, of those that vary
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> GraphReport:
@@ -49,3 +51,23 @@ class GraphReport:
             "caveats": tuple(fields["caveats"]),
         }
         return cls(**{**fields, **nested})
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """A step that is more than one graph: several, or one and the eager code around it."""
+
+    budget_bytes: int
+    peak_bytes: int
+    baseline_peak_bytes: int
+    outside_bytes: int  # the most that is held between graphs and by eager code
+    caveats: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class EagerReport:
+    """A function that Dynamo gave up on."""
+
+    function: str
+    source: str
+    reason: str

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from remat.report.records import GraphReport, TensorReport
-from remat.report.table import render
+from remat.report.records import EagerReport, GraphReport, StepReport, TensorReport
+from remat.report.table import render, render_eager, render_step
 
 FORMAT_VERSION = 1
 
@@ -22,16 +23,18 @@ class Report:
     """What remat planned for each graph that it has seen. It prints as a table."""
 
     graphs: tuple[GraphReport, ...]
+    step: StepReport | None = None
+    eager: tuple[EagerReport, ...] = ()
 
     @property
     def peak_bytes(self) -> int:
-        """The predicted peak. Of several graphs, the highest."""
-        return max((graph.peak_bytes for graph in self.graphs), default=0)
+        """The predicted peak of the step. Of graphs that share no budget, the highest."""
+        return max((part.peak_bytes for part in self._parts), default=0)
 
     @property
     def baseline_peak_bytes(self) -> int:
         """The peak with no policy and no budget."""
-        return max((graph.baseline_peak_bytes for graph in self.graphs), default=0)
+        return max((part.baseline_peak_bytes for part in self._parts), default=0)
 
     @property
     def planning_seconds(self) -> float:
@@ -48,10 +51,16 @@ class Report:
             "peak_bytes": self.peak_bytes,
             "baseline_peak_bytes": self.baseline_peak_bytes,
             "planning_seconds": self.planning_seconds,
-            "graphs": json.loads(json.dumps([asdict(graph) for graph in self.graphs])),
+            **json.loads(json.dumps(asdict(self))),
         }
+
+    @property
+    def _parts(self) -> Sequence[GraphReport | StepReport]:
+        return [self.step] if self.step else self.graphs
 
     def __repr__(self) -> str:
         several = len(self.graphs) > 1
         titles = [f"remat, graph {i + 1}" if several else "remat" for i in range(len(self.graphs))]
-        return "\n\n".join(map(render, titles, self.graphs)) or _NO_GRAPH
+        sections = [render_step(self.step)] if self.step else []
+        sections += map(render, titles, self.graphs) if self.graphs else [_NO_GRAPH]
+        return "\n\n".join([*sections, *map(render_eager, self.eager)])

@@ -1,4 +1,4 @@
-"""A graph's report as text."""
+"""A report as text."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from remat.plan.budget import format_bytes
-from remat.report.records import GraphReport, TensorReport
+from remat.report.records import EagerReport, GraphReport, StepReport, TensorReport
 
 _HEADER = ("module", "op", "action", "count", "size", "reason", "source")
 _RIGHT_ALIGNED = {"count", "size"}
@@ -26,12 +26,31 @@ def render(title: str, graph: GraphReport) -> str:
         f"saves {totals['saved']}, recomputes {totals['recomputed']}, "
         f"adds {graph.added_compute:.0%} compute",
     ]
+    if graph.calls > 1:
+        lines.append(f"runs {graph.calls} times in a step")
+    if graph.sizes:
+        lines.append(f"holds for {', '.join(f'{name} <= {n}' for name, n in graph.sizes.items())}")
     if graph.loss_room_bytes:
         lines.append(f"leaves {format_bytes(graph.loss_room_bytes)} for a loss outside the graph")
     lines += [f"note: {caveat}" for caveat in graph.caveats]
     if graph.tensors:
         lines += ["", *_columns([_HEADER, *_rows(graph.tensors)])]
     return "\n".join(lines)
+
+
+def render_step(step: StepReport) -> str:
+    lines = [
+        f"remat, whole step: peak {format_bytes(step.peak_bytes)}, "
+        f"baseline {format_bytes(step.baseline_peak_bytes)}, budget {format_bytes(step.budget_bytes)}",
+        f"up to {format_bytes(step.outside_bytes)} is held between graphs and by eager code",
+    ]
+    return "\n".join(lines + [f"note: {caveat}" for caveat in step.caveats])
+
+
+def render_eager(eager: EagerReport) -> str:
+    return (
+        f"runs eagerly, with nothing recomputed: {eager.function} ({eager.source}): {eager.reason}"
+    )
 
 
 def _rows(tensors: Sequence[TensorReport]) -> list[tuple[str, ...]]:

@@ -1,7 +1,6 @@
 """Budgets, against what the allocator really holds."""
 
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 
 import remat
 from remat import policies
-from remat.backend.inductor.rounds import Outcome, Rounds
+from remat.backend.inductor.rounds import Peaks, Rounds
 from remat.plan.budget import Bytes, Least, Share
 from tests.support import (
     Stack,
@@ -108,8 +107,8 @@ def test_a_loss_outside_the_graph_is_within_budget(loss):
 
 def test_a_budget_with_no_room_for_an_outside_loss_warns():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 256))
-    with pytest.warns(UserWarning, match="computed outside the graph"):
-        measured_peak(model, torch.randn(1024, 4), torch.sum, budget="2.5MiB")
+    with pytest.warns(UserWarning, match="a loss outside the graph"):
+        measured_peak(model, torch.randn(1024, 4), lambda y: y.square().sum(), budget="2.5MiB")
 
 
 def test_a_budget_overrules_prefer_and_says_so():
@@ -132,62 +131,31 @@ def test_a_budget_never_overrules_must():
         measured_peak(Stack(), torch.randn(1024, 16), policy=policy, budget=0.5)
 
 
-def test_a_graph_break_warns():
-    def broken(x):
-        y = x.sin()
-        torch._dynamo.graph_break()
-        return y.cos().sum()
-
-    compiled = torch.compile(broken, backend=remat.remat_backend(budget="1GiB", compiler="aten"))
-    with pytest.warns(UserWarning, match="several graphs"):
-        compiled(torch.randn(4, requires_grad=True))
-
-
-def test_blocks_that_share_a_graph_warn():
-    model, backend = Stack(depth=2), remat.remat_backend(budget="1GiB", compiler="aten")
-    for block in model.blocks:
-        block.compile(backend=backend)
-    with pytest.warns(UserWarning, match="one graph several times"):
-        model(torch.randn(4, 16, requires_grad=True))
-
-
-def test_an_ordinary_loop_does_not_warn_until_its_shapes_change():
-    compiled = torch.compile(
-        Stack(depth=1), backend=remat.remat_backend(budget="1GiB", compiler="aten")
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "remat")
-        for _ in range(3):
-            loss = compiled(torch.randn(4, 16))
-            loss.backward()
-    with pytest.warns(UserWarning, match="changing shapes"):
-        compiled(torch.randn(6, 16)).backward()
-
-
 def test_an_overrun_lowers_the_target_by_the_simulations_error():
     rounds = Rounds(Bytes(1000))
-    assert not rounds.accepts(Outcome(simulated=990, real=1090, costs_time=True))
+    assert not rounds.accepts(Peaks(simulated=990, real=1090, costs_time=True))
     assert rounds.target == Bytes(890)
-    assert rounds.accepts(Outcome(simulated=890, real=990, costs_time=True))
+    assert rounds.accepts(Peaks(simulated=890, real=990, costs_time=True))
 
 
 def test_a_plan_that_wastes_its_budget_is_kept_if_a_larger_one_overruns():
-    rounds, small = Rounds(Bytes(1000)), Outcome(simulated=1000, real=800, costs_time=True)
+    rounds, small = Rounds(Bytes(1000)), Peaks(simulated=1000, real=800, costs_time=True)
     assert not rounds.accepts(small)
-    assert not rounds.accepts(Outcome(simulated=1190, real=1100, costs_time=True))
+    assert not rounds.accepts(Peaks(simulated=1190, real=1100, costs_time=True))
     assert rounds.target == Bytes(990)
     assert rounds.accepts(small)
 
 
 def test_rounds_that_keep_overrunning_end_at_the_smallest_plan():
     rounds = Rounds(Share(0.5))
-    assert not rounds.accepts(Outcome(2000, 2000, costs_time=False))
+    assert not rounds.accepts(Peaks(2000, 2000, costs_time=False))
     for _ in range(5):
-        outcome = Outcome(rounds.target.count, 1001, costs_time=True)
-        assert not rounds.is_hopeless(outcome)
+        outcome = Peaks(rounds.target.count, 1001, costs_time=True)
+        assert not rounds.is_hopeless
         assert not rounds.accepts(outcome)
     assert rounds.target == Least()
-    assert rounds.is_hopeless(outcome)
+    assert not rounds.accepts(outcome)
+    assert rounds.is_hopeless
 
 
 @needs_cuda

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -29,6 +29,14 @@ class Holdings:
     device: str
     fixed: int = 0  # bytes that stay whatever the graph does
     owned: dict[str, tuple[int, int]] = field(default_factory=dict)  # storage and size, by input
+
+    @property
+    def total(self) -> int:
+        return self.fixed + distinct_bytes(self.owned.values())
+
+
+def distinct_bytes(storages: Iterable[tuple[int, int]]) -> int:
+    return sum(dict(storages).values())
 
 
 @dataclass(frozen=True)
@@ -105,7 +113,7 @@ class _Ledger:
     def __init__(self, holdings: Holdings, lines: list[Any]) -> None:
         self.device = torch.device(holdings.device)
         self.sizes = dict(holdings.owned.values())
-        self.held = holdings.fixed + sum(self.sizes.values())
+        self.held = holdings.total
         self.memory = [self.held]  # while each kernel runs
         self.moments: list[int] = []  # for each line, the next kernel's index in `memory`
         self._variables: dict[str, list[int]] = {}

@@ -7,7 +7,7 @@ and everything between two of those fuses as usual.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -96,10 +96,10 @@ def fuse_only_nearby(scheduled: list[Any]) -> list[Any]:
     return scheduled
 
 
-def free_promptly(threshold: int) -> None:
+def free_promptly(threshold: int, owned: Collection[str]) -> None:
     """On the CPU, consecutive kernels become one call, which frees nothing until it returns.
 
-    End the call once `threshold` bytes are waiting to be freed.
+    End the call once `threshold` bytes are waiting to be freed. Of the inputs, the `owned` ones count.
     """
     graph = V.graph
     scheduler = graph.scheduler
@@ -110,11 +110,20 @@ def free_promptly(threshold: int) -> None:
 
     def ready_to_flush() -> bool:
         names = scheduler.buffer_names_to_free - graph.removed_buffers - graph.wrapper_code.freed
-        buffers = [graph.try_get_buffer(name) for name in names if not name.startswith("primals")]
+        buffers = [
+            graph.try_get_buffer(n) for n in names if n in owned or n not in graph.graph_inputs
+        ]
         waiting = sum(buffer_bytes(b) for b in buffers if b is not None and b.has_tensor_output())
         return waiting >= threshold or has_too_many_arguments()
 
     backend.ready_to_flush = ready_to_flush
+
+
+def build_no_kernels() -> None:
+    """The generated module will load at once, and cannot run."""
+    V.graph.wrapper_code.header.writeline(
+        "import unittest.mock; async_compile = unittest.mock.Mock()"
+    )
 
 
 def protect_retained_inputs() -> None:

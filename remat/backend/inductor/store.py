@@ -1,4 +1,4 @@
-"""Keeps what PyTorch's caches leave out: a graph's report, and the target its plan was made for."""
+"""Keeps what PyTorch's caches leave out: a graph's report, and the memory that it takes."""
 
 from __future__ import annotations
 
@@ -14,23 +14,31 @@ from torch import fx
 
 from remat._torch import aot
 from remat._torch.inductor import global_state
-from remat.backend.request import Request, cache_folder
+from remat.backend.request import Outcome, Request, cache_folder
+from remat.plan.allot import Usage
+from remat.plan.problem import Problem
 from remat.report import files
 from remat.report.records import GraphReport
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Record:
-    report: GraphReport | None  # None if the graph has no backward
+    outcome: Outcome | None  # None if the graph has no backward
 
 
 def digest(gm: fx.GraphModule, inputs: Sequence[Any], request: Request) -> str:
     """Everything that a plan depends on. A policy is here by its answers, not by its name."""
     code = [module.code for module in gm.modules() if isinstance(module, fx.GraphModule)]
     shapes = [
-        (value.shape, value.dtype, value.device, value.requires_grad, type(value).__name__)
+        (
+            [*map(aot.concrete, value.shape)],
+            value.dtype,
+            value.device,
+            value.requires_grad,
+            type(value).__name__,
+        )
         if isinstance(value, torch.Tensor)
         else aot.concrete(value)
         for value in inputs
@@ -52,8 +60,16 @@ def load(key: str) -> Record | None:
     if fields is None:
         return None
     try:
-        return Record(fields["report"] and GraphReport.from_dict(fields["report"]))
-    except (KeyError, TypeError):
+        outcome = fields["outcome"]
+        return Record(
+            outcome
+            and Outcome(
+                GraphReport.from_dict(outcome["report"]),
+                Usage(**outcome["usage"]),
+                outcome["problem"] and Problem.from_dict(outcome["problem"]),
+            )
+        )
+    except (KeyError, TypeError, ValueError):
         return None
 
 

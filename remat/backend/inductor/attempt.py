@@ -1,0 +1,174 @@
+"""One compile of a graph: the partitioner, and an audited compile of each pass that it returns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import fx
+
+from remat._torch import aot, dynamo, inductor, tree_leaves
+from remat.backend.inductor import steer, store
+from remat.backend.inductor.audit import Footprint, Holdings, distinct_bytes, watch
+from remat.backend.inductor.kernels import INDUCTOR
+from remat.backend.request import Request
+from remat.graph import nodes
+from remat.graph.lower import CALLER_SCALAR_BYTES, gradient_copy_bytes
+from remat.graph.origins import inherit
+from remat.graph.partition import Plan, emit_plan, plan_graph
+from remat.plan.allot import Usage
+from remat.plan.parts import usage_of
+
+
+@dataclass(frozen=True)
+class Audit:
+    plan: Plan
+    usage: Usage
+    peak: int  # if the graph is the whole step
+
+
+class _RejectedError(Exception):
+    """Abandons a compile, which keeps it out of PyTorch's caches."""
+
+
+class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
+    """`accept` is asked once both passes are audited, before backward's kernels are built.
+
+    A compile that `is_trial` is sure to be rejected, and builds none of forward's either.
+    """
+
+    def __init__(
+        self, key: str, request: Request, accept: Callable[[Audit], bool], *, is_trial: bool
+    ) -> None:
+        self.key, self._request, self._accept = key, request, accept
+        self._is_trial = is_trial
+        self.compiled_anything = False
+        self.audit: Audit | None = None
+        self._rejected = False
+        self._plan: Plan | None = None
+        self._returned_count = 0
+        self._forward = Footprint(0, [])
+        self._output_names: list[str] = []
+
+    def compile(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any] | None:
+        """None if it was not accepted."""
+        try:
+            # Backward has to be audited before forward runs. Donation is done in `_audited`.
+            with dynamo.functorch_config.patch(
+                force_non_lazy_backward_lowering=True, donated_buffer=False
+            ):
+                patches = {"custom_partitioner_fn": self}
+                return inductor.compile_fx(gm, inputs, self._compile_pass, patches)  # type: ignore[return-value]
+        except Exception:  # Inductor wraps ours in its own
+            if not self._rejected:
+                raise
+        return None
+
+    def __call__(
+        self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        request, count = self._request, kwargs["num_fwd_outputs"]
+        origins = inherit(gm.graph, request.sites)
+        self._plan = plan_graph(gm, origins, count, request.target, request.costed(INDUCTOR))
+        self._returned_count = count
+        static = kwargs.get("static_lifetime_input_indices")
+        return emit_plan(gm, self._plan, count, static, INDUCTOR)
+
+    def _compile_pass(self, gm: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        self.compiled_anything = True
+        if self._plan is None:
+            return inductor.compile_fx_inner(gm, inputs, **kwargs)
+        device = str(self._plan.lowered.step.device)
+        if kwargs.get("is_backward"):
+            holdings = self._after_forward(gm, device)
+            return self._audited(gm, inputs, kwargs, holdings, lambda f: self._judge(holdings, f))
+        outputs = tree_leaves(gm.graph.output_node().args)
+        self._output_names = [getattr(output, "name", "") for output in outputs]
+        steer.save_inputs_as_they_are(gm.graph)
+        holdings = Holdings(device, CALLER_SCALAR_BYTES)
+        return self._audited(gm, inputs, kwargs, holdings, self._note_forward)
+
+    def _audited(
+        self,
+        gm: fx.GraphModule,
+        inputs: Sequence[Any],
+        kwargs: dict[str, Any],
+        holdings: Holdings,
+        found: Callable[[Footprint], None],
+    ) -> Any:
+        assert self._plan is not None
+        threshold = self._plan.simulation.peak // 50
+
+        def audit(scheduled: list[Any]) -> list[Any]:
+            if inductor.V.graph.module is gm:  # and not the body of a `cond`
+                steer.free_promptly(threshold, holdings.owned)
+                steer.protect_retained_inputs()
+                watch(holdings, found)
+                if self._is_trial:
+                    steer.build_no_kernels()
+            return scheduled
+
+        key = (
+            f"{store.source_digest()} {holdings} {threshold} {self._request.sizes} {self._is_trial}"
+        )
+        theirs = inductor.get_custom_graph_passes(inductor.config.post_grad_custom_pre_pass)
+        with (
+            inductor.donating(_donatable(gm, holdings)),
+            inductor.config.patch(
+                custom_partitioner_fn=None,  # graphs that come out equal share a cache entry
+                post_grad_custom_pre_pass=[
+                    *theirs,
+                    steer.Hook(steer.store_far_reaching_values, key),
+                ],
+                _pre_fusion_custom_pass=steer.Hook(steer.fuse_only_nearby, key),
+                _post_fusion_custom_pass=steer.Hook(audit, key),
+                reorder_for_peak_memory=False,
+                graph_partition=False,
+            ),
+        ):
+            compiled = inductor.compile_fx_inner(gm, inputs, **kwargs)
+        # A graph with no op in it is not compiled at all.
+        found(Footprint.read(getattr(compiled, "source_code", "")) or Footprint(holdings.total, []))
+        return compiled
+
+    def _note_forward(self, footprint: Footprint) -> None:
+        self._forward = footprint
+
+    def _after_forward(self, backward: fx.GraphModule, device: str) -> Holdings:
+        outputs = self._forward.outputs
+        with_caller = dict(outputs[: self._returned_count])
+        owned = {
+            name: (storage, size)
+            for name, (storage, size) in zip(self._output_names, outputs, strict=False)
+            if storage not in with_caller
+        }
+        tangents = filter(aot.is_tangent, backward.graph.nodes)
+        owned |= {node.name: (-1 - i, nodes.nbytes(node)) for i, node in enumerate(tangents)}
+        return Holdings(device, CALLER_SCALAR_BYTES + sum(with_caller.values()), owned)
+
+    def _judge(self, holdings: Holdings, backward: Footprint) -> None:
+        plan = self._plan
+        assert plan is not None
+        if self.audit is not None:
+            return
+        gradients = distinct_bytes(backward.outputs) + gradient_copy_bytes(plan.lowered.step)
+        usage = replace(
+            usage_of(plan.problem, plan.schedule),
+            forward=self._forward.peak,
+            saved=distinct_bytes(entry for entry in holdings.owned.values() if entry[0] > 0),
+            backward=max(backward.peak - holdings.fixed, gradients),
+        )
+        self.audit = Audit(plan, usage, max(usage.forward, holdings.fixed + usage.backward))
+        if not self._accept(self.audit):
+            self._rejected = True
+            raise _RejectedError
+
+
+def _donatable(gm: fx.GraphModule, holdings: Holdings) -> list[int]:
+    """The inputs that nothing else refers to. The caller may still hold a tangent."""
+    references = Counter(storage for storage, _ in holdings.owned.values())
+    sole = {name for name, (s, size) in holdings.owned.items() if size and references[s] == 1}
+    inputs = gm.graph.find_nodes(op="placeholder")
+    return [i for i, node in enumerate(inputs) if node.name in sole and not aot.is_tangent(node)]

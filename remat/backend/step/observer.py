@@ -1,0 +1,165 @@
+"""Watches one step, to learn what is held beside the graphs' own tensors at each moment."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from remat._torch import autograd, is_distributed
+from remat.backend.step import outside
+from remat.backend.step.outside import Node
+from remat.backend.step.storages import Census, Sample
+from remat.graph.lower import CALLER_SCALAR_BYTES
+from remat.plan.allot import Moment, Span, Trace
+
+# Each of the first calls searches the heap. A step of thousands of calls would take too long.
+_ALWAYS_SEARCHED, _THEN_EVERY = 32, 32
+
+
+@dataclass
+class _Moment:
+    """It holds the most that any of its `samples` did, each with some more bytes."""
+
+    samples: list[tuple[Sample, int]]
+    guessed: int = 0
+    weights: list[weakref.ref[torch.Tensor]] = field(default_factory=list)  # of a graph beside it
+
+
+@dataclass
+class _Call:
+    start: int
+    node: weakref.ref[Node] | None = None
+    number: int = -1  # autograd's, for its node
+    weights: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    end: int | None = None
+    has_backward: bool = False
+
+
+class Observer:
+    """Its methods are called in the step's order. It keeps no tensor and no autograd node alive."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._census = device, Census(device)
+        self._thread = threading.get_ident()
+        self._moments: list[_Moment] = []
+        self._calls: list[_Call] = []
+        self._latest: list[tuple[Sample, int]] = []  # as the last graph returned
+        self._walked: set[int] = set()
+        self._order: list[Node] | None = None  # backward's nodes, less those that have run
+        self._waiting: dict[tuple[Node, int], int] = {}  # gradients for nodes yet to run
+        self._leaves: list[weakref.ref[torch.Tensor]] = []  # that backward has reached
+
+    def before_forward(self, args: Sequence[Any]) -> None:
+        if self._calls:
+            self._search()
+        nodes = list(outside.ancestors(outside.makers(args), self._is_unwalked))
+        self._walked.update(map(autograd.node_number, nodes))
+        self._census.note_operands([*args, *(t for n in nodes for t in autograd.saved_by(n))])
+        self._close_dead_calls()
+        sample = self._census.sample()
+        weights = [weakref.ref[torch.Tensor](arg) for arg in args if isinstance(arg, nn.Parameter)]
+        guessed = outside.temporaries(nodes, self._device)
+        self._moments.append(_Moment([*self._latest, (sample, 0)], guessed, weights))
+        self._calls.append(_Call(len(self._moments), weights=weights))
+        self._moments.append(_Moment([(sample, 0)]))
+
+    def after_forward(self, node: Node | None, outputs: Sequence[Any]) -> None:
+        self._census.note(outputs, are_new=True)
+        if node is not None:
+            self._census.note_saved_by_graph(autograd.saved_by(node))
+            call = self._calls[-1]
+            call.node, call.number = weakref.ref(node), autograd.node_number(node)
+            self._walked.add(call.number)
+        self._latest = [(self._census.sample(), 0)]
+
+    def before_backward(self, index: int, tangents: Sequence[Any]) -> None:
+        call, is_first = self._calls[index], self._order is None
+        assert call.node is not None
+        node = call.node()
+        if self._order is None:
+            self._order = outside.backward_order([node, *autograd.backward_roots(self._thread)])[
+                ::-1
+            ]
+            self._close_dead_calls()
+        ran = self._pass_over(until=node)
+        self._census.note(tangents, are_new=True)
+        if is_first or is_distributed():  # FSDP's hooks make buffers of their own
+            self._search()
+        handed = sum(self._waiting.pop(e) for e in list(self._waiting) if e[0] is node)
+        waiting, sample = sum(self._waiting.values()), self._census.sample(without=tangents)
+
+        eager = _Moment([*self._latest, (sample, waiting + handed)], weights=call.weights)
+        if is_first:
+            eager.guessed = max(outside.loss_peak(ran, self._device) - waiting - handed, 0)
+            eager.samples = [(latest, waiting + handed) for latest, _ in eager.samples]
+        else:
+            eager.guessed = outside.temporaries(ran, self._device)
+        call.end, call.has_backward = len(self._moments) + 1, True
+        self._moments += eager, _Moment([(sample, waiting + CALLER_SCALAR_BYTES)])
+        self._latest = []
+        self._send_gradients(node)
+
+    def finish(self) -> Trace:
+        ran = self._pass_over(until=None)
+        last = [(self._census.sample(), 0)]
+        weights = self._calls[0].weights
+        self._moments.append(_Moment(last, outside.temporaries(ran, self._device), weights))
+        self._waiting.clear()
+        spans = (Span(c.start, c.end or len(self._moments), c.has_backward) for c in self._calls)
+        return Trace(tuple(map(self._resolve, self._moments)), tuple(spans))
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of what this rank trains."""
+        weights = [leaf for ref in self._leaves if isinstance(leaf := ref(), nn.Parameter)]
+        ranks = torch.distributed.get_world_size() if is_distributed() else 1
+        return sum(w.nbytes // (ranks if autograd.is_resharded(w) else 1) for w in weights)
+
+    def _resolve(self, moment: _Moment) -> Moment:
+        totals = (
+            (self._census.held(sample) + more, sample.gradient_bytes)
+            for sample, more in moment.samples
+        )
+        seen, gradients = max(totals, key=sum)
+        # FSDP gathers weights, and scatters their gradients, through two buffers of their size.
+        weights = (weight for ref in moment.weights if (weight := ref()) is not None)
+        buffers = 2 * sum(weight.nbytes for weight in weights if autograd.is_resharded(weight))
+        return Moment(seen, gradients, moment.guessed + buffers)
+
+    def _pass_over(self, until: Node | None) -> list[Node]:
+        """Account for the nodes that backward has run before `until`, and return them."""
+        ran: list[Node] = []
+        while self._order and (node := self._order.pop()) is not until:
+            ran.append(node)
+            self._send_gradients(node)
+            if (leaf := outside.leaf_of(node)) is not None:
+                self._leaves.append(weakref.ref(leaf))
+        done = set(ran)
+        self._waiting = {edge: size for edge, size in self._waiting.items() if edge[0] not in done}
+        leaves = (leaf for node in ran if (leaf := outside.leaf_of(node)) is not None)
+        self._census.note_gradients(leaf.grad for leaf in leaves)
+        return ran
+
+    def _send_gradients(self, node: Node) -> None:
+        for edge in node.next_functions:
+            if edge[0] is not None:
+                self._waiting[edge] = outside.edge_bytes(edge, self._device)
+
+    def _close_dead_calls(self) -> None:
+        for call in self._calls:
+            if call.end is None and (call.node is None or call.node() is None):
+                call.end = len(self._moments) + 1
+
+    def _is_unwalked(self, node: Node) -> bool:
+        return autograd.node_number(node) not in self._walked
+
+    def _search(self) -> None:
+        count = len(self._moments) // 2
+        if count < _ALWAYS_SEARCHED or count % _THEN_EVERY == 0 or is_distributed() or self._order:
+            self._census.search()

@@ -1,0 +1,97 @@
+"""What the autograd graph tells of the eager code around compiled graphs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from remat._torch import autograd
+
+Node: TypeAlias = Any
+
+# An op's gradient in, its gradient out, and one temporary.
+_TEMPORARIES = 3
+_VIEW = re.compile(
+    "(Alias|AsStrided|Expand|Permute|Reshape(Alias)?|Select|Slice|Split(WithSizes)?|Squeeze|T"
+    r"|Transpose|Unbind|UnsafeView|Unsqueeze|View)Backward\d*"
+)
+# These compute their gradients with no temporary. Others are taken to need two.
+_DIRECT = re.compile(
+    r"(Add|Addmm|Bmm|Clone|LogSoftmax|Mean|Mm|NllLoss(2D)?|Relu|Softmax|Sum|ToCopy)Backward\d*"
+)
+
+
+def makers(values: Iterable[object]) -> list[Node]:
+    return [value.grad_fn for value in values if isinstance(value, torch.Tensor)]
+
+
+def backward_order(roots: Iterable[Node]) -> list[Node]:
+    """The engine runs the latest op first, and stores a gradient as soon as it is complete."""
+    ops = sorted(ancestors(roots, lambda node: True), key=autograd.node_number)
+    order: dict[Node, None] = {}
+    for op in ops:
+        order.update((p, None) for p, _ in op.next_functions if leaf_of(p) is not None)
+        order[op] = None
+    return list(reversed(order))
+
+
+def ancestors(roots: Iterable[Node], wanted: Callable[[Node], bool]) -> Iterator[Node]:
+    """These nodes and the ops behind them, as far back as they are `wanted`."""
+    pending = list(roots)
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node not in seen and leaf_of(node) is None and wanted(node):
+            seen.add(node)
+            yield node
+            pending += [parent for parent, _ in node.next_functions]
+
+
+def leaf_of(node: Node) -> torch.Tensor | None:
+    """The weight or input whose gradient this node stores."""
+    return getattr(node, "variable", None)
+
+
+def temporaries(nodes: Sequence[Node], device: torch.device) -> int:
+    """A guess at what these eager ops take for a moment, in either pass, beyond what they keep."""
+    sizes = [(leaf_of(node) is not None, _result_bytes(node, device)) for node in nodes]
+    activation = max((size for is_leaf, size in sizes if not is_leaf), default=0)
+    return _TEMPORARIES * activation + max((size for is_leaf, size in sizes if is_leaf), default=0)
+
+
+def loss_peak(nodes: Sequence[Node], device: torch.device) -> int:
+    """A guess at the peak of the ops after the last graph, which are seen only once they have run.
+
+    They come in backward's order. What an op of their kind may save is taken to have been saved.
+    """
+    kept: set[Node] = set()
+    for node in nodes:
+        saves = autograd.saved_names(node)
+        is_view = _VIEW.fullmatch(node.name())
+        if any("result" not in name for name in saves) or (is_view and node in kept):
+            kept.update(parent for parent, _ in node.next_functions)
+        if any("result" in name for name in saves):
+            kept.add(node)
+    held = peak = 0
+    for node in reversed(nodes):
+        if leaf_of(node) is not None or _VIEW.fullmatch(node.name()):
+            continue
+        result = _result_bytes(node, device)
+        handed_on = sum(edge_bytes(edge, device) for edge in node.next_functions)
+        temporary = 0 if _DIRECT.fullmatch(node.name()) else 2 * max(result, handed_on)
+        held += result * (node in kept)
+        peak = max(peak, held + result + handed_on + temporary)
+    return peak
+
+
+def edge_bytes(edge: tuple[Node, int], device: torch.device) -> int:
+    """Of the gradient that goes along an edge."""
+    node, slot = edge
+    return 0 if node is None else autograd.result_bytes(node, device)[slot]
+
+
+def _result_bytes(node: Node, device: torch.device) -> int:
+    return sum(autograd.result_bytes(node, device))

@@ -1,0 +1,114 @@
+"""Counts the memory that a step's tensors hold, without touching the allocator or a profiler.
+
+PyTorch keeps no count on the CPU, and on an accelerator its peak counter belongs to the user.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from remat._torch import autograd, inner_tensors
+
+
+@dataclass(eq=False)
+class _Entry:
+    ref: weakref.ref[torch.UntypedStorage]
+    bytes_before: int  # the most that it may have had as the step began
+    is_planned: bool = False  # a graph saved it, and so it is counted with that graph's plan
+    is_gradient: bool = False
+
+    def nbytes(self) -> int:
+        storage = self.ref()
+        return 0 if storage is None else storage.nbytes()
+
+
+@dataclass(frozen=True)
+class Sample:
+    sizes: dict[_Entry, int]
+    gradient_bytes: int
+
+
+class Census:
+    """Follows storages by weak reference. One that outlives the step was there before it, unless
+    the step is known to have made it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._entries: dict[int, _Entry] = {}
+        self.note(_tensors_in_python())
+
+    def search(self) -> None:
+        """Find what Python code has made and holds. This walks the heap, so it takes a while."""
+        self.note(_tensors_in_python(), are_new=True)
+
+    def note(self, tensors: Iterable[object], *, are_new: bool = False) -> None:
+        for storage in self._storages(tensors):
+            self._entry(storage, are_new)
+
+    def note_operands(self, tensors: Iterable[object]) -> None:
+        """Of this step's ops. One with a history was made by the step."""
+        for tensor in tensors:
+            for storage in self._storages([tensor]):
+                entry = self._entry(storage, is_new=False)
+                if _is_computed(tensor):
+                    entry.bytes_before = 0
+
+    def note_saved_by_graph(self, tensors: Iterable[object]) -> None:
+        for storage in self._storages(tensors):
+            if self._find(storage) is None:
+                self._entry(storage, is_new=True).is_planned = True
+
+    def note_gradients(self, tensors: Iterable[object]) -> None:
+        """They count even if they are accumulated into, since the next step may start with none."""
+        for storage in self._storages(tensors):
+            self._entry(storage, is_new=True).is_gradient = True
+
+    def sample(self, *, without: Iterable[object] = ()) -> Sample:
+        left_out = {self._find(storage) for storage in self._storages(without)}
+        self._entries = {key: e for key, e in self._entries.items() if e.ref() is not None}
+        entries = [e for e in self._entries.values() if not (e.is_planned or e in left_out)]
+        sizes = {entry: entry.nbytes() for entry in entries if not entry.is_gradient}
+        return Sample(sizes, sum(entry.nbytes() for entry in entries if entry.is_gradient))
+
+    def held(self, sample: Sample) -> int:
+        """Above what was held before the step, which must have ended."""
+        return sum(
+            max(size - min(entry.bytes_before, entry.nbytes()), 0)
+            for entry, size in sample.sizes.items()
+        )
+
+    def _find(self, storage: torch.UntypedStorage) -> _Entry | None:
+        entry = self._entries.get(id(storage))
+        return entry if entry is not None and entry.ref() is storage else None
+
+    def _entry(self, storage: torch.UntypedStorage, is_new: bool) -> _Entry:
+        entry = self._find(storage) or _Entry(
+            weakref.ref(storage), 0 if is_new else storage.nbytes()
+        )
+        self._entries[id(storage)] = entry
+        return entry
+
+    def _storages(self, tensors: Iterable[object]) -> Iterator[torch.UntypedStorage]:
+        for tensor in inner_tensors(tensors):
+            if tensor.device == self._device:
+                yield tensor.untyped_storage()
+
+
+def _tensors_in_python() -> list[object]:
+    """An instance refers to its class."""
+    kinds = torch.Tensor, nn.Parameter
+    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+
+
+def _is_computed(tensor: object) -> bool:
+    """A view of a weight or of an input has a history too, but no memory of its own."""
+    if not isinstance(tensor, torch.Tensor):
+        return False
+    base = autograd.base_of(tensor)
+    return (tensor if base is None else base).grad_fn is not None

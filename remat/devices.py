@@ -1,0 +1,113 @@
+"""How much memory a device has, and how much is in use or free."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+
+from remat._torch import tree_leaves
+from remat.errors import RematError
+
+_MEMINFO, _OWN_GROUPS, _GROUPS = (
+    Path("/proc/meminfo"),
+    Path("/proc/self/cgroup"),
+    Path("/sys/fs/cgroup"),
+)
+_GROUP_FILES = {  # by controller: none in cgroup v2, and "memory" in v1
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def device_of(inputs: Any) -> torch.device:
+    devices = (leaf.device for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
+    return next(devices, torch.device("cpu"))
+
+
+def allocated_bytes(device: torch.device) -> int:
+    """On the CPU, PyTorch keeps no count, so this is what the whole process has from malloc."""
+    if device.type != "cpu":
+        return torch.accelerator.memory_allocated(device)
+    return _malloc_counter()()
+
+
+@functools.cache
+def capacity_bytes(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.accelerator.get_memory_info(device)[1]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(limit for limit, _ in _containers())])
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate. The ranks on a machine share its CPU memory."""
+    if device.type != "cpu":
+        cached = torch.accelerator.memory_reserved(device) - allocated_bytes(device)
+        return torch.accelerator.get_memory_info(device)[0] + cached
+    available = _fields(_MEMINFO).get("MemAvailable:")
+    if available is None:
+        raise RematError(
+            'budget="fit" reads the free CPU memory from /proc/meminfo, which this system lacks. '
+            'Pass a size such as "6GiB".'
+        )
+    free = min([1024 * available, *(limit - used for limit, used in _containers())])
+    return max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _containers() -> Iterator[tuple[int, int]]:
+    """The limit of each cgroup around this process, and its usage less the files that it caches."""
+    with contextlib.suppress(OSError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers not in _GROUP_FILES:
+                continue
+            limit, usage, files = _GROUP_FILES[controllers]
+            own = PurePosixPath(path.lstrip("/"))
+            for folder in (_GROUPS / controllers / group for group in (own, *own.parents)):
+                with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                    cached = _fields(folder / "memory.stat").get(files, 0)
+                    yield (
+                        int((folder / limit).read_text()),
+                        int((folder / usage).read_text()) - cached,
+                    )
+
+
+def _fields(path: Path) -> dict[str, int]:
+    try:
+        return {
+            name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())
+        }
+    except OSError:
+        return {}
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+
+_MAPPED, _IN_USE = 4, 7  # hblkhd and uordblks in glibc's struct mallinfo2
+
+
+@functools.cache
+def _malloc_counter() -> Any:
+    try:
+        mallinfo2 = ctypes.CDLL(None).mallinfo2
+    except (AttributeError, OSError, TypeError) as error:
+        raise RematError(
+            "measuring CPU memory as a step runs needs glibc 2.33 or later. "
+            "Use a fixed CheckpointConfig, or a budget under torch.compile."
+        ) from error
+    mallinfo2.restype = _MallocInfo
+
+    def count() -> int:
+        fields = mallinfo2().fields
+        return fields[_MAPPED] + fields[_IN_USE]
+
+    return count

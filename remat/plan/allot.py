@@ -1,0 +1,133 @@
+"""Divides one budget among the calls of a step that runs several graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from heapq import heapify, heappop, heappush
+from itertools import accumulate
+from typing import TypeVar
+
+K = TypeVar("K", bound=Hashable)
+
+# Saved bytes that do not raise the peak still take room that another call might use.
+_OFF_PEAK = 0.05
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one call of a graph takes under one plan, beside its inputs."""
+
+    forward: int  # the peak of forward, with its outputs
+    saved: int  # from one pass to the other, without them
+    backward: int  # the peak of backward, with what it is handed and the gradients that it returns
+    price: float = 0.0  # of what it runs again
+
+
+@dataclass(frozen=True)
+class Moment:
+    """What is held, whatever the plans, while one pass of a graph or a stretch of eager code runs."""
+
+    seen: int
+    gradients: int = 0  # of weights, and so the same for any batch
+    guessed: int = 0  # for temporaries of eager code
+
+
+@dataclass(frozen=True)
+class Span:
+    """The moments of a call."""
+
+    start: int  # its forward
+    end: int  # its backward, or the first at which it holds nothing
+    has_backward: bool = True
+
+
+@dataclass(frozen=True)
+class Trace:
+    moments: tuple[Moment, ...]
+    spans: tuple[Span, ...]
+
+    def load(self, usages: Sequence[Usage], *, guesses: bool = True) -> list[int]:
+        """The bytes held at each moment."""
+        changes = [0] * (len(self.moments) + 1)
+        load = [m.seen + m.gradients + m.guessed * guesses for m in self.moments]
+        for span, usage in zip(self.spans, usages, strict=True):
+            load[span.start] += usage.forward
+            changes[span.start + 1] += usage.saved
+            changes[span.end] -= usage.saved
+            if span.has_backward:
+                load[span.end] += usage.backward
+        return [own + saved for own, saved in zip(load, accumulate(changes), strict=False)]
+
+    def scaled(self, growth: float) -> Trace:
+        moments = (
+            Moment(int(m.seen * growth), m.gradients, int(m.guessed * growth)) for m in self.moments
+        )
+        return Trace(tuple(moments), self.spans)
+
+
+class Allotment:
+    """A usage for each call. No change takes a moment over the limit, or further over it."""
+
+    def __init__(self, trace: Trace, usages: Sequence[Usage], limit: int) -> None:
+        self.usages, self._spans = list(usages), trace.spans
+        self._slack = [max(limit - held, 0) for held in trace.load(usages)]
+
+    @property
+    def price(self) -> float:
+        return sum(usage.price for usage in self.usages)
+
+    def room(self, call: int) -> Usage:
+        """The most that a call could take, with the others as they are."""
+        usage, (forward, saved, backward) = self.usages[call], self._slacks(call)
+        return Usage(usage.forward + forward, usage.saved + saved, usage.backward + backward)
+
+    def take(self, call: int, usage: Usage) -> bool:
+        """Give the call this usage, if it is cheaper and fits."""
+        if self._worth(call, usage, min(self._slack)) is None:
+            return False
+        span, old, slack = self._spans[call], self.usages[call], self._slack
+        slack[span.start] -= usage.forward - old.forward
+        between = slice(span.start + 1, span.end)
+        slack[between] = [free - usage.saved + old.saved for free in slack[between]]
+        if span.has_backward:
+            slack[span.end] -= usage.backward - old.backward
+        self.usages[call] = usage
+        return True
+
+    def spend(self, options: Sequence[Mapping[K, Usage]]) -> dict[int, K]:
+        """Keep taking the option that saves most per byte. Returns the last taken, by call."""
+        taken: dict[int, K] = {}
+        heap = [(-float("inf"), -call) for call in range(len(options))]
+        heapify(heap)
+        while heap:
+            call, least = -heappop(heap)[1], min(self._slack)
+            worths = {key: self._worth(call, usage, least) for key, usage in options[call].items()}
+            fitting = {key: worth for key, worth in worths.items() if worth is not None}
+            if not fitting:
+                continue
+            best = max(fitting, key=fitting.__getitem__)
+            if not heap or -fitting[best] <= heap[0][0]:
+                self.take(call, options[call][best])
+                taken[call] = best
+                heappush(heap, (-float("inf"), -call))
+            else:
+                heappush(heap, (-fitting[best], -call))
+        return taken
+
+    def _slacks(self, call: int) -> tuple[int, int, int]:
+        span, slack = self._spans[call], self._slack
+        backward = slack[span.end] if span.has_backward else 2**62
+        return slack[span.start], min(slack[span.start + 1 : span.end], default=2**62), backward
+
+    def _worth(self, call: int, usage: Usage, least_slack: int) -> float | None:
+        """Price saved per byte added to the step's peak, or None if there is no gain or no room."""
+        old = self.usages[call]
+        if usage.price >= old.price:
+            return None
+        more = usage.forward - old.forward, usage.saved - old.saved, usage.backward - old.backward
+        left = min(free - added for free, added in zip(self._slacks(call), more, strict=True))
+        if left < 0:
+            return None
+        rise = max(least_slack - left, 0) + _OFF_PEAK * max(more[1], 0) + 1
+        return (old.price - usage.price) / rise
