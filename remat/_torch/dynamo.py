@@ -33,18 +33,21 @@ def compile_to_aten(
     gm: fx.GraphModule, inputs: Sequence[Any], partition_fn: Callable[..., Any]
 ) -> Callable[..., Any]:
     """Boxed graphs own their inputs, and so free each saved tensor after its last use."""
+
+    def forward(graph: fx.GraphModule, example_inputs: Any) -> Any:
+        # These kernels never overwrite a saved tensor, so there is no need to refuse `retain_graph`.
+        if (metadata := TracingContext.get().fw_metadata) is not None:
+            metadata.bw_donated_idxs = []
+        return boxed_nop(graph, example_inputs)
+
     compiler = aot_autograd(
-        fw_compiler=boxed_nop,
+        fw_compiler=forward,
         bw_compiler=boxed_nop,
         partition_fn=partition_fn,
         keep_inference_input_mutations=True,
     )
     # FX reads Inductor's flag to decide whether a random op whose result is unused may be dropped.
-    # These kernels never overwrite a saved tensor, so there is no need to refuse `retain_graph`.
-    with (
-        torch._inductor.config.patch(fallback_random=True),
-        functorch_config.patch(donated_buffer=False),
-    ):
+    with torch._inductor.config.patch(fallback_random=True):
         return compiler(gm, inputs)
 
 

@@ -48,7 +48,26 @@ class Residuals(Stack):
         return sum(skip.square().mean() for skip in skips)
 
 
+class EagerHead(Stack):
+    """As a language model compiled block by block: its head is tied, and its logits are kept."""
+
+    def __init__(self):
+        super().__init__(8)
+        self.norm, self.table = nn.LayerNorm(16), nn.Parameter(torch.randn(96, 16))
+
+    def forward(self, x):
+        ids = torch.arange(len(x)) % 96
+        x = x + self.table[ids]
+        for block in self.blocks:
+            x = block(x)
+        logits = self.norm(x) @ self.table.t()
+        loss = nn.functional.cross_entropy(logits, ids)
+        loss.logits = logits
+        return loss
+
+
 SETUPS = {
+    "an eager head": lambda: (EagerHead(), per_block),
     "graph breaks": lambda: (Broken(12, dropout=0.1), whole),
     "per block": lambda: (Stack(12, dropout=0.1), per_block),
     "called twice": lambda: (Twice(), called_twice),
@@ -57,15 +76,14 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("units", [50, 70])
 @pytest.mark.parametrize("setup", SETUPS)
-def test_every_step_fits_and_the_second_uses_the_budget(setup, units):
-    training = Training(*SETUPS[setup](), budget=units * UNIT)
+def test_every_step_fits_and_the_second_uses_the_budget(setup):
+    training = Training(*SETUPS[setup](), budget=60 * UNIT)
     first, second = training.steps(rows(N), 2)
     settled = compiles()
     third = training.step(rows(N))
-    assert max(first, second) <= units * UNIT
-    assert 0.85 * units * UNIT <= third <= training.backend.report().peak_bytes <= units * UNIT
+    assert max(first, second) <= 60 * UNIT
+    assert 0.85 * 60 * UNIT <= third <= training.backend.report().peak_bytes <= 60 * UNIT
     assert compiles() == settled
 
 

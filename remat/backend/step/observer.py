@@ -49,7 +49,7 @@ class Observer:
         self._thread = threading.get_ident()
         self._moments: list[_Moment] = []
         self._calls: list[_Call] = []
-        self._latest: list[tuple[Sample, int]] = []  # as the last graph returned
+        self._latest = Sample({}, 0)  # as the last graph returned
         self._walked: set[int] = set()
         self._order: list[Node] | None = None  # backward's nodes, less those that have run
         self._waiting: dict[tuple[Node, int], int] = {}  # gradients for nodes yet to run
@@ -65,7 +65,7 @@ class Observer:
         sample = self._census.sample()
         weights = [weakref.ref[torch.Tensor](arg) for arg in args if isinstance(arg, nn.Parameter)]
         guessed = outside.temporaries(nodes, self._device)
-        self._moments.append(_Moment([*self._latest, (sample, 0)], guessed, weights))
+        self._moments.append(_Moment([(self._latest, 0), (sample, 0)], guessed, weights))
         self._calls.append(_Call(len(self._moments), weights=weights))
         self._moments.append(_Moment([(sample, 0)]))
 
@@ -76,7 +76,7 @@ class Observer:
             call = self._calls[-1]
             call.node, call.number = weakref.ref(node), autograd.node_number(node)
             self._walked.add(call.number)
-        self._latest = [(self._census.sample(), 0)]
+        self._latest = self._census.sample()
 
     def before_backward(self, index: int, tangents: Sequence[Any]) -> None:
         call, is_first = self._calls[index], self._order is None
@@ -94,15 +94,16 @@ class Observer:
         handed = sum(self._waiting.pop(e) for e in list(self._waiting) if e[0] is node)
         waiting, sample = sum(self._waiting.values()), self._census.sample(without=tangents)
 
-        eager = _Moment([*self._latest, (sample, waiting + handed)], weights=call.weights)
+        eager = _Moment([(sample, waiting + handed)], weights=call.weights)
         if is_first:
-            eager.guessed = max(outside.loss_peak(ran, self._device) - waiting - handed, 0)
-            eager.samples = [(latest, waiting + handed) for latest, _ in eager.samples]
+            # The loss may have held both what backward has since freed, and what is still there.
+            eager.samples.append((self._latest, waiting + handed))
+            both = min(sample.beyond(self._latest), self._latest.beyond(sample))
+            eager.guessed = both + max(outside.loss_peak(ran, self._device) - waiting - handed, 0)
         else:
             eager.guessed = outside.temporaries(ran, self._device)
         call.end, call.has_backward = len(self._moments) + 1, True
         self._moments += eager, _Moment([(sample, waiting + CALLER_SCALAR_BYTES)])
-        self._latest = []
         self._send_gradients(node)
 
     def finish(self) -> Trace:

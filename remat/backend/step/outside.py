@@ -82,9 +82,18 @@ def loss_peak(nodes: Sequence[Node], device: torch.device) -> int:
         result = _result_bytes(node, device)
         handed_on = sum(edge_bytes(edge, device) for edge in node.next_functions)
         temporary = 0 if _DIRECT.fullmatch(node.name()) else 2 * max(result, handed_on)
-        held += result * (node in kept)
+        held += result * (node in kept) + _extras(node, result)
         peak = max(peak, held + result + handed_on + temporary)
     return peak
+
+
+def _extras(node: Node, result: int) -> int:
+    """What an op may have saved that has no gradient, and so no node: a mask, or a norm's statistics."""
+    saves = autograd.saved_names(node)
+    if not saves or _DIRECT.fullmatch(node.name()):
+        return 0
+    has_constant = any(parent is None for parent, _ in node.next_functions)
+    return result if has_constant else result // 2 * ("_raw_saved_result1" in saves)
 
 
 def edge_bytes(edge: tuple[Node, int], device: torch.device) -> int:

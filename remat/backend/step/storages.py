@@ -33,6 +33,10 @@ class Sample:
     sizes: dict[_Entry, int]
     gradient_bytes: int
 
+    def beyond(self, other: Sample) -> int:
+        """The bytes of storages that the other lacks."""
+        return sum(size for entry, size in self.sizes.items() if entry not in other.sizes)
+
 
 class Census:
     """Follows storages by weak reference. One that outlives the step was there before it, unless
