@@ -63,6 +63,16 @@ class Backend:
         except (RematError, AnswerTypeError) as error:
             return _raising(error)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same arguments, and has compiled nothing."""
+        return Backend, (
+            self._policy,
+            self._budget,
+            self._compiler,
+            self._model,
+            self._measure_costs,
+        )
+
     def report(self) -> Report:
         """Under a budget, the plans for a step like the latest. Otherwise, every graph so far."""
         calls, step = self._conductor.plans() if self._conductor else (list(self._unbudgeted), None)

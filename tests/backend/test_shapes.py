@@ -45,12 +45,15 @@ def test_a_hundred_lengths_take_few_compiles(order, wrap, most):
     assert compiles() - before <= most
 
 
-def test_a_batch_that_cannot_fit_is_an_error_and_smaller_ones_go_on():
-    training = Training(Stack(4), budget=BUDGET)
-    training.step(rows(100))
-    training.step(rows(200))
+@pytest.mark.parametrize("earlier", [(100,), (100, 200)])
+@pytest.mark.parametrize("wrap", [whole, per_block])
+def test_a_batch_that_cannot_fit_is_an_error_and_smaller_ones_go_on(wrap, earlier):
+    training = Training(Stack(2), wrap, budget=BUDGET)
+    for count in earlier:
+        training.step(rows(count))
     with pytest.raises(remat.BudgetError):
         training.step(rows(20_000))
+    training.model.zero_grad()
     assert training.step(rows(4000)) <= BUDGET
 
 

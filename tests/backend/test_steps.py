@@ -1,5 +1,6 @@
 """One budget for a step of several graphs."""
 
+import copy
 import json
 
 import pytest
@@ -143,10 +144,36 @@ def test_blocks_under_a_checkpoint_replay_the_plan_that_they_ran():
     class Checkpointed(Stack):
         def forward(self, x):
             for index, block in enumerate(self.blocks):
-                x = stock.checkpoint(block, x, use_reentrant=False) if index % 2 else block(x)
+                x = block(x) if index % 2 else stock.checkpoint(block, x, use_reentrant=False)
             return x.square().mean()
 
-    assert max(Training(Checkpointed(6), per_block, budget=40 * UNIT).steps(rows(N))) <= 40 * UNIT
+    training = Training(Checkpointed(6), per_block, budget=40 * UNIT)
+    for count in (N // 4, N // 2, N):
+        assert max(peaks := training.steps(rows(count))) <= 40 * UNIT
+    assert peaks[-1] > 1.2 * peaks[0]
+
+
+def test_what_an_earlier_step_left_behind_does_not_count():
+    def least(left_behind):
+        training = Training(Stack(4), per_block, budget="2KiB")
+        for weight in training.model.parameters() if left_behind else ():
+            weight.grad = torch.ones_like(weight)
+        result = rows(1).requires_grad_().repeat(20 * N * left_behind, 1)
+        loss = training.run(rows(N))
+        del result
+        training.model.zero_grad()
+        with pytest.raises(remat.BudgetError) as caught:
+            loss.backward()
+        return caught.value.least_bytes
+
+    assert least(True) <= least(False) + 64
+
+
+def test_a_compiled_model_can_be_copied_after_a_step():
+    training = Training(Twice(), budget="1GiB")
+    training.run(rows(4)).sum().backward()
+    x = rows(4)
+    torch.testing.assert_close(copy.deepcopy(training.run)(x), training.plain(x))
 
 
 @pytest.mark.parametrize("budget", [None, "1GiB"])

@@ -49,12 +49,18 @@ class Conductor:
             step.lean(graph, sizes)
             return
         routine = self._routine(graph)
-        if isinstance(reach := routine.begin(sizes), Course):
+        try:
+            reach = routine.begin(sizes)
+        except BudgetError:
+            if not sizes:
+                raise
+            reach = 0.0  # smaller sizes may fit, so the error is left to the call
+        if isinstance(reach, Course):
             return
         variant = routine.lean((graph, 0), sizes, reach)
         report, target = variant.outcome.report, self._limit.target(graph.weight_bytes)
         fails = isinstance(target, Bytes) and report.peak_bytes > target.count
-        if fails and graph.may_be_alone and variant.bounds == sizes and is_sole():
+        if fails and graph.may_be_alone and not sizes and is_sole():
             assert isinstance(target, Bytes)
             least = report.peak_bytes + _LOSS_SCALAR_BYTES
             raise out_of_reach(target.count, least, report.at_peak, report.tensors)

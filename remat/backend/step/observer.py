@@ -35,7 +35,6 @@ class _Moment:
 class _Call:
     start: int
     node: weakref.ref[Node] | None = None
-    number: int = -1  # autograd's, for its node
     weights: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
     end: int | None = None
     has_backward: bool = False
@@ -56,10 +55,12 @@ class Observer:
         self._leaves: list[weakref.ref[torch.Tensor]] = []  # that backward has reached
 
     def before_forward(self, args: Sequence[Any]) -> None:
-        if self._calls:
-            self._search()
         nodes = list(outside.ancestors(outside.makers(args), self._is_unwalked))
         self._walked.update(map(autograd.node_number, nodes))
+        if self._calls:
+            self._search()
+        else:
+            self._census.begin(lambda node: not self._is_unwalked(node))
         self._census.note_operands([*args, *(t for n in nodes for t in autograd.saved_by(n))])
         self._close_dead_calls()
         sample = self._census.sample()
@@ -73,9 +74,8 @@ class Observer:
         self._census.note(outputs, are_new=True)
         if node is not None:
             self._census.note_saved_by_graph(autograd.saved_by(node))
-            call = self._calls[-1]
-            call.node, call.number = weakref.ref(node), autograd.node_number(node)
-            self._walked.add(call.number)
+            self._calls[-1].node = weakref.ref(node)
+            self._walked.add(autograd.node_number(node))
         self._latest = self._census.sample()
 
     def before_backward(self, index: int, tangents: Sequence[Any]) -> None:
@@ -83,9 +83,8 @@ class Observer:
         assert call.node is not None
         node = call.node()
         if self._order is None:
-            self._order = outside.backward_order([node, *autograd.backward_roots(self._thread)])[
-                ::-1
-            ]
+            roots = node, *autograd.backward_roots(self._thread)
+            self._order = outside.backward_order(roots)[::-1]
             self._close_dead_calls()
         ran = self._pass_over(until=node)
         self._census.note(tangents, are_new=True)

@@ -60,7 +60,7 @@ class Progress:
         self.calls.append(call)
         self.placements.append(placement)
         first = autograd.next_node_number()
-        outputs = call.variant.run(*args)
+        outputs = (graph.steady if call.is_steady else call.variant).run(*args)
         results = tree_leaves(outputs)
         made = outside.ancestors(
             outside.makers(results), lambda n: autograd.node_number(n) >= first
@@ -77,10 +77,9 @@ class Progress:
         key = graph, self._counts[graph]
         self._counts[graph] += 1
         planned = self.course and self.course.variant_for(key, sizes)
-        if autograd.active_hooks() is not None:
-            return Call(key, sizes, graph.steady, is_steady=True)
         self.has_left_course |= self.course is not None and not planned
-        return Call(key, sizes, planned or self.routine.lean(key, sizes, self._reach))
+        variant = planned or self.routine.lean(key, sizes, self._reach)
+        return Call(key, sizes, variant, is_steady=autograd.active_hooks() is not None)
 
     @autograd.hidden_from_dynamo
     def _before_backward(self, index: int, tangents: Sequence[Any]) -> None:

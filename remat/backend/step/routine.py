@@ -30,7 +30,7 @@ class Call:
     key: Key
     sizes: Sizes
     variant: Variant
-    is_steady: bool = False  # a checkpoint may replay it
+    is_steady: bool = False  # a checkpoint may replay it, so it runs `Graph.steady`
 
 
 @dataclass
@@ -108,10 +108,7 @@ class Routine:
         lesson = self._lesson_at_bounds(calls, trace, weight_bytes)
         if _least(lesson) > lesson.limit and any(c.variant.bounds != c.sizes for c in calls):
             self.reach /= 2
-            exact = [
-                c if c.is_steady else replace(c, variant=c.key[0].at(c.sizes).get(Lean()))
-                for c in calls
-            ]
+            exact = [replace(c, variant=c.key[0].at(c.sizes).get(Lean())) for c in calls]
             lesson = self._lesson_at_bounds(exact, trace, weight_bytes)
         if _least(lesson) > lesson.limit:
             return shortfall(lesson.trace, [call.variant for call in lesson.calls], lesson.limit)

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,6 +24,7 @@ class _Entry:
     bytes_before: int  # the most that it may have had as the step began
     is_planned: bool = False  # a graph saved it, and so it is counted with that graph's plan
     is_gradient: bool = False
+    is_left_over: bool = False  # from an earlier step, though this one may free it
 
     def nbytes(self) -> int:
         storage = self.ref()
@@ -35,7 +38,11 @@ class Sample:
 
     def beyond(self, other: Sample) -> int:
         """The bytes of storages that the other lacks."""
-        return sum(size for entry, size in self.sizes.items() if entry not in other.sizes)
+        return sum(
+            size
+            for entry, size in self.sizes.items()
+            if entry not in other.sizes and not entry.is_left_over
+        )
 
 
 class Census:
@@ -45,7 +52,15 @@ class Census:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._entries: dict[int, _Entry] = {}
-        self.note(_tensors_in_python())
+
+    def begin(self, is_of_this_step: Callable[[Any], bool]) -> None:
+        """Take stock as the first graph is called. The function is asked about autograd nodes."""
+        tensors = _tensors_in_python()
+        self.note(tensors)
+        results = (t for t in tensors if _is_computed(t) and not is_of_this_step(_root(t).grad_fn))
+        gradients = (t.grad for t in tensors if type(t) is nn.Parameter and t.is_leaf)
+        for storage in self._storages(chain(results, gradients)):
+            self._entry(storage, is_new=False).is_left_over = True
 
     def search(self) -> None:
         """Find what Python code has made and holds. This walks the heap, so it takes a while."""
@@ -61,7 +76,7 @@ class Census:
             for storage in self._storages([tensor]):
                 entry = self._entry(storage, is_new=False)
                 if _is_computed(tensor):
-                    entry.bytes_before = 0
+                    entry.bytes_before, entry.is_left_over = 0, False
 
     def note_saved_by_graph(self, tensors: Iterable[object]) -> None:
         for storage in self._storages(tensors):
@@ -85,6 +100,7 @@ class Census:
         return sum(
             max(size - min(entry.bytes_before, entry.nbytes()), 0)
             for entry, size in sample.sizes.items()
+            if not entry.is_left_over
         )
 
     def _find(self, storage: torch.UntypedStorage) -> _Entry | None:
@@ -104,7 +120,7 @@ class Census:
                 yield tensor.untyped_storage()
 
 
-def _tensors_in_python() -> list[object]:
+def _tensors_in_python() -> list[torch.Tensor]:
     """An instance refers to its class."""
     kinds = torch.Tensor, nn.Parameter
     return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
@@ -114,5 +130,9 @@ def _is_computed(tensor: object) -> bool:
     """A view of a weight or of an input has a history too, but no memory of its own."""
     if not isinstance(tensor, torch.Tensor):
         return False
+    return _root(tensor).grad_fn is not None
+
+
+def _root(tensor: torch.Tensor) -> torch.Tensor:
     base = autograd.base_of(tensor)
-    return (tensor if base is None else base).grad_fn is not None
+    return tensor if base is None else base
