@@ -13,6 +13,7 @@ import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.source import RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -88,6 +89,13 @@ def is_cut_by_graph_break(gm: fx.GraphModule) -> bool:
 def is_compiling() -> bool:
     """DDP's optimizer runs each compiled part on fake tensors, before it compiles the next."""
     return TracingContext.try_get() is not None
+
+
+def encloses_compiled_code(callers: Sequence[torch.nn.Module]) -> bool:
+    """Whether any of these modules, which are being called, is not itself the compiled one."""
+    wrappers = [module for module in callers if isinstance(module, OptimizedModule)]
+    compiled = {*wrappers, *(wrapper._orig_mod for wrapper in wrappers)}
+    return any(module not in compiled and not module._compiled_call_impl for module in callers)
 
 
 def times_attached(backend: object) -> int:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
 from typing import Any
 
 from torch import fx, nn
 
 from remat._torch import dynamo
-from remat.policy.modules import module_calls, paths_by_identity, textual_path
+from remat.policy.modules import calling_modules, paths_by_identity, textual_path
 
 _VARIABLE = re.compile(r"\b([LG])\['([^']+)'\]")
 _ACCESS = re.compile(r"\[(-?\d+|'[^']*')\]|\.(\w+)")
@@ -22,8 +21,7 @@ class Paths:
     def __init__(self, model: nn.Module | None) -> None:
         self._model = _Tree(model) if model is not None else None
         # A graph's own ops have no module stack. They are those of the module being called.
-        calls = module_calls(sys._getframe()) if model is not None else []
-        self._callers = [(id(call.f_locals["self"]), "") for call in reversed(calls)]
+        self._callers = [(id(module), "") for module in reversed(calling_modules())]
         self._trees: dict[int, _Tree] = {}
         self._roots: dict[str, _Tree | None] = {}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from remat.policy.modules import module_calls, paths_by_identity
+from remat.policy.modules import calling_modules, paths_by_identity
 
 _REMEMBERED = 4096
 
@@ -52,8 +51,7 @@ class Placements:
     def _identities(self, args: Sequence[Any]) -> tuple[int, ...]:
         if self._positions:
             return tuple(id(args[position]) for position in self._positions)
-        calls = module_calls(sys._getframe())
-        return (id(calls[0].f_locals["self"]) if calls else 0,)
+        return (id(next(iter(calling_modules()), None)),)
 
 
 def _names(model: nn.Module) -> dict[int, str]:

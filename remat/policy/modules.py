@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +30,11 @@ def module_calls(frame: types.FrameType | None) -> list[types.FrameType]:
             calls.append(frame)
         frame = frame.f_back
     return calls
+
+
+def calling_modules() -> list[nn.Module]:
+    """Innermost first."""
+    return [call.f_locals["self"] for call in module_calls(sys._getframe())]
 
 
 def textual_path(stack: Sequence[str]) -> str:

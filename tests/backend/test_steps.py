@@ -67,7 +67,17 @@ class EagerHead(Stack):
         return loss
 
 
+class TwoLosses(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Stack(5)])
+
+    def forward(self, x):
+        return self.blocks[0](x) + self.blocks[0](x.flip(0))
+
+
 SETUPS = {
+    "a loss called twice by a module": lambda: (TwoLosses(), per_block),
     "an eager head": lambda: (EagerHead(), per_block),
     "graph breaks": lambda: (Broken(12, dropout=0.1), whole),
     "per block": lambda: (Stack(12, dropout=0.1), per_block),

@@ -22,6 +22,7 @@ from remat.plan.allot import Usage
 from remat.plan.parts import Lean, ladder, usage_of
 from remat.plan.problem import Problem
 from remat.plan.search import fastest
+from remat.policy.modules import calling_modules
 
 COMPILERS = {"inductor": "remat.backend.inductor.compile", "aten": "remat.backend.aten"}
 
@@ -83,6 +84,7 @@ class Graph:
         )
         is_part = (
             dynamo.is_cut_by_graph_break(gm)
+            or dynamo.encloses_compiled_code(calling_modules())
             or not all(tensor.is_leaf for tensor in trained)
             or autograd.active_hooks() is not None
             or default_store() is not None  # other ranks, and the memory of FSDP's hooks

@@ -20,8 +20,10 @@ from remat.report.records import StepReport
 Key: TypeAlias = tuple[Graph, int]
 """A graph, and how often it has run before in the step."""
 
-# Sizes that keep coming get a plan of their own, if theirs was made for much larger ones.
-_LOOSE, _USES_BEFORE_REFINING, _MAX_REFINEMENTS, _REFINED_REACH = 0.8, 32, 12, 0.2
+# Sizes that keep coming get a plan of their own, if theirs was made for larger ones. The first few such
+# plans are exact. If more are needed the sizes evidently drift, and the plans reach a little beyond.
+_EXACT_REFINEMENTS, _MAX_REFINEMENTS, _REFINED_REACH = 6, 12, 0.2
+_USES_BEFORE_REFINING = 32  # unless the same sizes come twice in a row
 _PATIENCE = 8  # steps to wait for one that is as large as a surprise was
 
 
@@ -134,7 +136,8 @@ class Routine:
     def _refine(self, course: Course, sizes: Sizes, repeats: bool) -> float | None:
         """The reach of a tighter course, if one is due."""
         costs_time = any(v.outcome.report.added_compute for v in course.variants.values())
-        loose = volume(sizes) < _LOOSE * volume(course.bounds)
+        reach = 0.0 if repeats and self._refinements < _EXACT_REFINEMENTS else _REFINED_REACH
+        loose = volume(sizes) * 2**reach < 0.92 * volume(course.bounds)
         if not (costs_time and loose) or self._graph.shapes.are_declared:
             return None
         course.loose_uses += 1
@@ -142,7 +145,7 @@ class Routine:
         if not due or self._refinements == _MAX_REFINEMENTS:
             return None
         course.loose_uses, self._refinements = 0, self._refinements + 1
-        return min(self.reach, _REFINED_REACH)
+        return min(self.reach, reach)
 
     def _alone(self, sizes: Sizes, reach: float) -> Variant:
         graph = self._graph
