@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import functools
+import random
 import statistics
 import sys
 import time
@@ -85,11 +86,15 @@ def seconds(action):
 
 
 def median_seconds(steps, rounds):
-    """The steps take turns, so that a slow spell on the machine hits them all."""
-    samples = [
-        [seconds(step) for step in steps.values()] for _ in progress(range(rounds), "timing")
-    ]
-    return dict(zip(steps, map(statistics.median, zip(*samples, strict=True)), strict=True))
+    """The steps take turns, so that a slow spell on the machine hits them all.
+
+    Their order changes, since a step runs a few percent faster or slower after some others.
+    """
+    samples, rng = {label: [] for label in steps}, random.Random(0)
+    for _ in progress(range(rounds), "timing"):
+        for label in rng.sample(list(steps), len(steps)):
+            samples[label].append(seconds(steps[label]))
+    return {label: statistics.median(times) for label, times in samples.items()}
 
 
 def progress(items, verb):
