@@ -10,7 +10,7 @@ from bench.harness import MIB, Step, progress, seconds
 from bench.referee import least_added_cost
 from bench.workloads import neox
 from remat import remat_backend
-from remat.backend.inductor import compile as inductor
+from remat.backend.inductor import attempt
 from remat.graph.partition import plan_graph
 from remat.plan.budget import Share
 from remat.plan.search import fastest, smallest
@@ -69,7 +69,7 @@ def scaling():
 
     for layers in progress((11, 115), "tracing"):
         with (
-            mock.patch.object(inductor, "plan_graph", plan_only),
+            mock.patch.object(attempt, "plan_graph", plan_only),
             contextlib.suppress(_PlannedError),
         ):
             Step(neox(layers, width=48), remat_backend())()
