@@ -30,7 +30,7 @@ def run(name, rounds):
         backend = remat_backend(budget=budgets[label])
         steps[label] = Step(workload, backend)
         rows[label] = {"by": "remat", "peak": steps[label].peak()}
-        (graph,) = backend.report().graphs
+        graph = backend.report().graphs[-1]
         rows[label] |= {"budget": graph.budget_bytes, "predicted_time": 1 + graph.added_compute}
 
     times = median_seconds(steps, rounds)

@@ -75,7 +75,8 @@ class Step:
             torch.accelerator.synchronize()
 
     def peak(self):
-        self()
+        for _ in range(2):  # a classifier sets its kind of loss in the first, and is compiled again
+            self()
         return peak_bytes(self, DEVICE)
 
 

@@ -17,7 +17,6 @@ def run(name, rounds):
     }
     for label in progress(budgets, f"{name}: compiling"):
         steps[label] = Step(workload, remat_backend(budget=budgets[label]), by_block=True)
-        steps[label]()  # the lean step
         peaks[label] = steps[label].peak()
     times = median_seconds(steps, rounds)
     rows = {}
