@@ -46,7 +46,7 @@ def tensor_parallel(model, backend):
     return torch.compile(model, backend=backend) if backend else model
 
 
-def train(wrap, budget, compiler="aten", rows=(ROWS,) * 4):
+def train(wrap, budget, compiler="aten", rows=(ROWS,) * 6):
     torch.compiler.reset()
     torch.manual_seed(0)
     ours = Stack(6, WIDTH)
@@ -94,7 +94,7 @@ def main(rank, folder):
     torch.set_num_threads(1)
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=300), world_size=2, rank=rank)
-    uneven = (ROWS, 700, 900, 900) if rank else (600,) * 4
+    uneven = (ROWS, 700, *[900] * 4) if rank else (600,) * 6
     results = {
         "ddp": train(ddp, 35 * UNIT),
         "fsdp": train(fsdp, 35 * UNIT),
