@@ -179,3 +179,14 @@ def test_with_no_budget_inductor_still_writes_over_what_it_saved():
 
     logits = 256 * 1024 * 4
     assert measured_peak(Head(4, 1024), torch.randn(256, 4), compiler="inductor")[0] < 1.1 * logits
+
+
+def test_beside_a_convolution_a_saved_tensor_that_feeds_a_matmul_keeps_its_layout():
+    convolution, up, down = nn.Conv2d(8, 8, 3, padding=1), nn.Linear(8, 32), nn.Linear(32, 8)
+
+    def block(x):
+        return convolution(down(F.gelu(up(convolution(x).permute(0, 2, 3, 1)))).permute(0, 3, 1, 2))
+
+    output = torch.compile(block, backend=remat.remat_backend())(torch.randn(2, 8, 6, 6))
+    wide = [tensor for tensor in output.grad_fn.saved_tensors if tensor.shape == (2, 6, 6, 32)]
+    assert [tensor.is_contiguous() for tensor in wide] == [True]

@@ -86,7 +86,7 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
             return self._audited(gm, inputs, kwargs, holdings, lambda f: self._judge(holdings, f))
         outputs = tree_leaves(gm.graph.output_node().args)
         self._output_names = [getattr(output, "name", "") for output in outputs]
-        steer.save_inputs_as_they_are(gm.graph)
+        steer.keep_saved_layouts(gm.graph)
         holdings = Holdings(device, CALLER_SCALAR_BYTES)
         return self._audited(gm, inputs, kwargs, holdings, self._note_forward)
 

@@ -26,6 +26,8 @@ from remat.backend.inductor.kernels import kind
 from remat.graph import nodes
 from remat.graph.fusion import ends_a_run
 
+_RESHAPES = {"aten::view", "aten::_unsafe_view", "aten::reshape"}
+
 
 class Keyed:
     """An object in Inductor's config. That is copied and pickled for cache keys: here, as `key`."""
@@ -50,14 +52,25 @@ class Hook(Keyed, CustomGraphPass, CustomSchedulerPass):
         return self.function(graph)
 
 
-def save_inputs_as_they_are(forward: fx.Graph) -> None:
-    """For a convolution's sake, Inductor would save a copy of each with the channels last."""
+def keep_saved_layouts(forward: fx.Graph) -> None:
+    """In a graph with convolutions, Inductor would save each 4-D tensor with its second axis last.
+
+    That makes a copy of an input, and turns each reshape of any other tensor into one.
+    """
     output = forward.output_node()
-    inputs = [
-        i for i, n in enumerate(tree_leaves(output.args)) if getattr(n, "op", "") == "placeholder"
+    kept = [
+        position
+        for position, node in enumerate(tree_leaves(output.args))
+        if isinstance(node, fx.Node) and (node.op == "placeholder" or _is_reshaped(node))
     ]
-    visible = {*output.meta.get("user_visible_output_idxs", ()), *inputs}
+    visible = {*output.meta.get("user_visible_output_idxs", ()), *kept}
     output.meta["user_visible_output_idxs"] = sorted(visible)
+
+
+def _is_reshaped(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    is_image = isinstance(value, torch.Tensor) and value.dim() == 4
+    return is_image and any(nodes.op_name(user) in _RESHAPES for user in node.users)
 
 
 def store_far_reaching_values(graph: fx.Graph) -> None:
