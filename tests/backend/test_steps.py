@@ -2,6 +2,7 @@
 
 import copy
 import json
+import types
 
 import pytest
 import torch
@@ -177,6 +178,20 @@ def test_what_an_earlier_step_left_behind_does_not_count():
         return caught.value.least_bytes
 
     assert least(True) <= least(False) + 64
+
+
+def test_what_only_the_tracer_still_holds_is_freed_and_does_not_count():
+    @torch.compiler.disable
+    def with_logits(loss):
+        return types.SimpleNamespace(loss=loss, logits=rows(20 * N))
+
+    def step(x):
+        return with_logits(model(x)).loss
+
+    model = Stack(1)
+    backend = remat.remat_backend(budget="1GiB", compiler="aten")
+    torch.compile(step, backend=backend)(rows(N)).backward()
+    assert backend.report().step.outside_bytes < 2 * UNIT
 
 
 def test_a_compiled_model_can_be_copied_after_a_step():

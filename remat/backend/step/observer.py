@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import weakref
 from collections.abc import Sequence
@@ -83,6 +84,7 @@ class Observer:
         assert call.node is not None
         node = call.node()
         if self._order is None:
+            gc.collect()  # tracing leaves cycles that hold the real tensors of the frames it saw
             roots = node, *autograd.backward_roots(self._thread)
             self._order = outside.backward_order(roots)[::-1]
             self._close_dead_calls()
