@@ -52,7 +52,11 @@ def plot(results, path):
     columns = min(len(results), 4)
     lines = -(-len(results) // columns)
     figure, panels = plt.subplots(
-        lines, columns, figsize=(3.4 * columns, 3.2 * lines), squeeze=False, layout="constrained"
+        lines,
+        columns,
+        figsize=(max(3.4 * columns, 5.5), 3.4 * lines),
+        squeeze=False,
+        layout="constrained",
     )
     for panel, (name, rows) in zip(panels.flat, results.items(), strict=False):
         points = {label: (row["peak"] / MIB, row["time"]) for label, row in rows.items()}

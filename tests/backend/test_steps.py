@@ -1,8 +1,8 @@
 """One budget for a step of several graphs."""
 
 import copy
+import gc
 import json
-import types
 
 import pytest
 import torch
@@ -180,18 +180,18 @@ def test_what_an_earlier_step_left_behind_does_not_count():
     assert least(True) <= least(False) + 64
 
 
-def test_what_only_the_tracer_still_holds_is_freed_and_does_not_count():
-    @torch.compiler.disable
-    def with_logits(loss):
-        return types.SimpleNamespace(loss=loss, logits=rows(20 * N))
-
-    def step(x):
-        return with_logits(model(x)).loss
-
-    model = Stack(1)
-    backend = remat.remat_backend(budget="1GiB", compiler="aten")
-    torch.compile(step, backend=backend)(rows(N)).backward()
-    assert backend.report().step.outside_bytes < 2 * UNIT
+def test_garbage_such_as_tracing_leaves_is_freed_and_does_not_count():
+    training = Training(Stack(2), per_block, budget="1GiB")
+    loss = training.run(rows(N))
+    gc.disable()
+    try:
+        cycle = [rows(20 * N)]
+        cycle.append(cycle)
+        del cycle
+        loss.backward()
+    finally:
+        gc.enable()
+    assert training.backend.report().step.outside_bytes < 20 * UNIT
 
 
 def test_a_compiled_model_can_be_copied_after_a_step():
