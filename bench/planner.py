@@ -11,7 +11,7 @@ from bench.referee import least_added_cost
 from bench.workloads import neox
 from remat import remat_backend
 from remat.backend.inductor import attempt
-from remat.graph.partition import plan_graph
+from remat.graph.partition import Planner
 from remat.plan.budget import Share
 from remat.plan.search import fastest, smallest
 from remat.plan.simulate import check
@@ -52,9 +52,9 @@ def scaling():
     """Language models of about 2,000 and 20,000 nodes, planned for Inductor but not compiled."""
     rows = []
 
-    def plan_only(joint, origins, outputs, budget, compiler):
+    def plan_only(joint, origins, outputs, compiler):
         nodes = len(joint.graph.nodes)
-        plan = plan_graph(joint, origins, outputs, Share(0.3), compiler)
+        plan = Planner(joint, origins, outputs, compiler).plan(Share(0.3))
         tracemalloc.start()
         fastest(plan.problem, plan.budget)
         memory = tracemalloc.get_traced_memory()[1]
@@ -67,9 +67,9 @@ def scaling():
         )
         raise _PlannedError
 
-    for layers in progress((11, 115), "tracing"):
+    for layers in progress((9, 92), "tracing"):
         with (
-            mock.patch.object(attempt, "plan_graph", plan_only),
+            mock.patch.object(attempt, "Planner", plan_only),
             contextlib.suppress(_PlannedError),
         ):
             Step(neox(layers, width=48), remat_backend())()

@@ -12,7 +12,7 @@ from remat._torch import dynamo
 from remat.backend.request import Outcome, Request
 from remat.graph.describe import describe, out_of_reach
 from remat.graph.origins import Origins, inherit
-from remat.graph.partition import ATEN, emit_plan, plan_graph
+from remat.graph.partition import ATEN, Planner, emit_plan
 from remat.plan.parts import usage_of
 from remat.report.report import Report
 
@@ -35,7 +35,7 @@ class Partitioner:
         **others: Any,
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         origins, request = self._origins(joint.graph), self._request
-        plan = plan_graph(joint, origins, num_fwd_outputs, request.target, request.costed(ATEN))
+        plan = Planner(joint, origins, num_fwd_outputs, request.costed(ATEN)).plan(request.target)
         report = describe(plan, ATEN.name)
         if plan.budget is not None and report.peak_bytes > plan.budget:
             raise out_of_reach(plan.budget, report.peak_bytes, report.at_peak, report.tensors)

@@ -71,28 +71,30 @@ class Plan:
         return max(min(self.loss_room, spare), 0)
 
 
-def plan_graph(
-    joint: fx.GraphModule,
-    origins: Origins,
-    num_fwd_outputs: int,
-    target: Target,
-    compiler: Compiler,
-) -> Plan:
-    """The fastest plan within the budget or, if there is none, the smallest."""
-    started = time.perf_counter()
-    step = read_step(joint, origins, num_fwd_outputs)
-    fusion = fuse(step, compiler.kind) if compiler.kind else Fusion()
-    lowered = lower(step, fusion, compiler.scratch, compiler.timings)
-    problem = lowered.problem.bind(lowered.bounds)
+class Planner:
+    """Plans one joint graph, for as many targets as are asked of it."""
 
-    limit = target.count if isinstance(target, Bytes) else None
-    if isinstance(target, Share):
-        limit = int(target.fraction * simulate(problem, fastest(problem)).peak)
-    room = 0 if limit is None else _loss_room(step)
-    schedule = _search(problem, target) if limit is None else fastest(problem, limit, room)
-    simulation = check(problem, schedule)
-    _check_obeyed(lowered, simulation)
-    return Plan(lowered, problem, schedule, simulation, limit, room, time.perf_counter() - started)
+    def __init__(
+        self, joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int, compiler: Compiler
+    ) -> None:
+        self._started = time.perf_counter()
+        step = read_step(joint, origins, num_fwd_outputs)
+        fusion = fuse(step, compiler.kind) if compiler.kind else Fusion()
+        self._lowered = lower(step, fusion, compiler.scratch, compiler.timings)
+
+    def plan(self, target: Target) -> Plan:
+        """The fastest plan within the budget or, if there is none, the smallest."""
+        lowered = self._lowered
+        problem = lowered.problem.bind(lowered.bounds)
+        limit = target.count if isinstance(target, Bytes) else None
+        if isinstance(target, Share):
+            limit = int(target.fraction * simulate(problem, fastest(problem)).peak)
+        room = 0 if limit is None else _loss_room(lowered.step)
+        schedule = _search(problem, target) if limit is None else fastest(problem, limit, room)
+        simulation = check(problem, schedule)
+        _check_obeyed(lowered, simulation)
+        seconds = time.perf_counter() - self._started
+        return Plan(lowered, problem, schedule, simulation, limit, room, seconds)
 
 
 def _search(problem: Problem, target: Target) -> Schedule:

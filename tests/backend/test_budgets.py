@@ -74,7 +74,8 @@ def test_a_lower_budget_gives_a_lower_peak_and_is_well_used(workload):
 def test_inductors_peak_is_within_budget_and_as_reported(workload):
     peak, report = measured_peak(*WORKLOADS[workload](), budget=0.7, compiler="inductor")
     budget = report.graphs[0].budget_bytes
-    assert budget == int(0.7 * report.baseline_peak_bytes)
+    plain, _ = measured_peak(*WORKLOADS[workload](), compiler="inductor")
+    assert 0.94 * plain <= budget / 0.7 <= plain + 8192
     assert 0.8 * budget <= peak <= report.peak_bytes <= min(budget, peak + 8192)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +11,20 @@ from typing import Any
 from torch import fx
 
 from remat._torch import aot, dynamo, inductor, tree_leaves
-from remat.backend.inductor import steer, store
-from remat.backend.inductor.audit import Footprint, Holdings, distinct_bytes, watch
-from remat.backend.inductor.kernels import INDUCTOR
+from remat.backend.inductor import steer
+from remat.backend.inductor.audit import Footprint, Holdings, distinct_bytes
+from remat.backend.inductor.kernels import INDUCTOR, certain_peak
+from remat.backend.inductor.rounds import Peaks, Rounds
+from remat.backend.inductor.steered import compile_steered
 from remat.backend.request import Request
 from remat.graph import nodes
 from remat.graph.lower import CALLER_SCALAR_BYTES, gradient_copy_bytes
 from remat.graph.origins import inherit
-from remat.graph.partition import Plan, emit_plan, plan_graph
+from remat.graph.partition import Plan, Planner, emit_plan
 from remat.plan.allot import Usage
 from remat.plan.parts import usage_of
+
+log = logging.getLogger("remat")
 
 
 @dataclass(frozen=True)
@@ -34,16 +39,10 @@ class _RejectedError(Exception):
 
 
 class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
-    """`accept` is asked once both passes are audited, before backward's kernels are built.
+    """`rounds` gives its verdict once both passes are audited, before backward's kernels are built."""
 
-    A compile that `is_trial` is sure to be rejected, and builds none of forward's either.
-    """
-
-    def __init__(
-        self, key: str, request: Request, accept: Callable[[Audit], bool], *, is_trial: bool
-    ) -> None:
-        self.key, self._request, self._accept = key, request, accept
-        self._is_trial = is_trial
+    def __init__(self, key: str, request: Request, rounds: Rounds) -> None:
+        self.key, self._request, self._rounds = key, request, rounds
         self.compiled_anything = False
         self.audit: Audit | None = None
         self._rejected = False
@@ -71,7 +70,11 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         request, count = self._request, kwargs["num_fwd_outputs"]
         origins = inherit(gm.graph, request.sites)
-        self._plan = plan_graph(gm, origins, count, request.target, request.costed(INDUCTOR))
+        planner = Planner(gm, origins, count, request.costed(INDUCTOR))
+        if self._rounds.is_trial:
+            unbudgeted = planner.plan(None)
+            self._rounds.foresee(unbudgeted.simulation.peak, certain_peak(unbudgeted))
+        self._plan = planner.plan(self._rounds.target)
         self._returned_count = count
         static = kwargs.get("static_lifetime_input_indices")
         return emit_plan(gm, self._plan, count, static, INDUCTOR)
@@ -99,38 +102,18 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
         found: Callable[[Footprint], None],
     ) -> Any:
         assert self._plan is not None
-        threshold = self._plan.simulation.peak // 50
-
-        def audit(scheduled: list[Any]) -> list[Any]:
-            if inductor.V.graph.module is gm:  # and not the body of a `cond`
-                steer.free_promptly(threshold, holdings.owned)
-                steer.protect_retained_inputs()
-                watch(holdings, found)
-                if self._is_trial:
-                    steer.build_no_kernels()
-            return scheduled
-
-        key = (
-            f"{store.source_digest()} {holdings} {threshold} {self._request.sizes} {self._is_trial}"
-        )
-        theirs = inductor.get_custom_graph_passes(inductor.config.post_grad_custom_pre_pass)
-        with (
-            inductor.donating(_donatable(gm, holdings)),
-            inductor.config.patch(
-                custom_partitioner_fn=None,  # graphs that come out equal share a cache entry
-                post_grad_custom_pre_pass=[
-                    *theirs,
-                    steer.Hook(steer.store_far_reaching_values, key),
-                ],
-                _pre_fusion_custom_pass=steer.Hook(steer.fuse_only_nearby, key),
-                _post_fusion_custom_pass=steer.Hook(audit, key),
-                reorder_for_peak_memory=False,
-                graph_partition=False,
-            ),
-        ):
-            compiled = inductor.compile_fx_inner(gm, inputs, **kwargs)
-        # A graph with no op in it is not compiled at all.
-        found(Footprint.read(getattr(compiled, "source_code", "")) or Footprint(holdings.total, []))
+        with inductor.donating(_donatable(gm, holdings)):
+            compiled, footprint = compile_steered(
+                gm,
+                inputs,
+                holdings,
+                expected_peak=self._plan.simulation.peak,
+                sizes=self._request.sizes,
+                found=found,
+                builds=not self._rounds.is_trial,
+                **kwargs,
+            )
+        found(footprint)
         return compiled
 
     def _note_forward(self, footprint: Footprint) -> None:
@@ -161,7 +144,9 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
             backward=max(backward.peak - holdings.fixed, gradients),
         )
         self.audit = Audit(plan, usage, max(usage.forward, holdings.fixed + usage.backward))
-        if not self._accept(self.audit):
+        peaks = Peaks(plan.simulation.peak, self.audit.peak, plan.simulation.added_cost > 0)
+        log.debug("target %s: %s, %s", self._rounds.target, peaks, usage)
+        if not self._rounds.accepts(peaks):
             self._rejected = True
             raise _RejectedError
 

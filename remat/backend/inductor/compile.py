@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,12 +13,10 @@ from remat._torch import dynamo, inductor, is_distributed
 from remat.backend.inductor import store
 from remat.backend.inductor.attempt import Attempt, Audit
 from remat.backend.inductor.kernels import INDUCTOR
-from remat.backend.inductor.rounds import Peaks, Rounds
+from remat.backend.inductor.rounds import Rounds
 from remat.backend.request import Outcome, Request
 from remat.errors import RematError
 from remat.graph.describe import describe, out_of_reach
-
-log = logging.getLogger("remat")
 
 
 def compile_graph(
@@ -47,19 +44,11 @@ def _negotiate(
     """The record is None if everything came from PyTorch's cache."""
     rounds = Rounds(request.target)
     audits: list[Audit] = []
-
-    def accept(audit: Audit) -> bool:
-        audits.append(audit)
-        simulation = audit.plan.simulation
-        peaks = Peaks(simulation.peak, audit.peak, costs_time=simulation.added_cost > 0)
-        log.debug("target %s: %s, %s", rounds.target, peaks, audit.usage)
-        return rounds.accepts(peaks)
-
     while True:
-        attempt = Attempt(
-            key, replace(request, target=rounds.target), accept, is_trial=rounds.is_trial
-        )
-        if (compiled := attempt.compile(gm, inputs)) is not None:
+        attempt = Attempt(key, request, rounds)
+        compiled = attempt.compile(gm, inputs)
+        audits += filter(None, [attempt.audit])
+        if compiled is not None:
             break
         if rounds.is_hopeless:
             assert rounds.limit is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from remat._torch import OpOverload, aot, tree_map_only
 from remat._torch.inductor import inductor_prims, lowering
 from remat.graph import costs, nodes
 from remat.graph.fusion import Kind
-from remat.graph.partition import Compiler
+from remat.graph.partition import Compiler, Plan
 from remat.graph.scratch import Spec, scratch_bytes
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -70,6 +71,31 @@ def fix_layout(graph: fx.Graph, node: fx.Node) -> fx.Node:
     fixed = graph.call_function(inductor_prims.force_stride_order, (node, Spec.of(value).stride))
     fixed.meta["val"] = value
     return fixed
+
+
+def certain_peak(plan: Plan) -> int:
+    """A bound under the real peak, from the tensors of backward that no fusion can do away with.
+
+    Those are what forward saves, what the caller gets, and a library kernel's results and largest input.
+    """
+    problem, simulation = plan.problem, plan.simulation
+    changes, counted = [0] * (len(plan.schedule) + 1), set()
+    for life in simulation.lifetimes:
+        if life.born <= simulation.boundary or problem.values[life.value].returned:
+            changes[life.born] += problem.sizes[life.value]
+            changes[life.freed_after + 1] -= problem.sizes[life.value]
+            counted.add(life.value)
+    held = list(accumulate(changes))
+    peak = held[simulation.boundary]
+    for step in range(simulation.boundary, len(plan.schedule)):
+        op, node = problem.ops[plan.schedule[step]], plan.lowered.tasks[plan.schedule[step]].node
+        if node is not None and costs.flops(node):
+            read, made = (
+                [problem.sizes[value] for value in values if value not in counted]
+                for values in (op.inputs, op.outputs)
+            )
+            peak = max(peak, held[step] + max(read, default=0) + sum(made))
+    return peak
 
 
 INDUCTOR = Compiler("inductor", kind, scratch, fix_layout)
