@@ -10,7 +10,7 @@ from bench.harness import MIB, Step, progress, seconds
 from bench.referee import least_added_cost
 from bench.workloads import neox
 from remat import remat_backend
-from remat.backend.inductor import attempt
+from remat.backend import request
 from remat.graph.partition import Planner
 from remat.plan.budget import Share
 from remat.plan.search import fastest, smallest
@@ -52,7 +52,7 @@ def scaling():
     """Language models of about 2,000 and 20,000 nodes, planned for Inductor but not compiled."""
     rows = []
 
-    def plan_only(joint, origins, outputs, compiler):
+    def plan_only(joint, origins, outputs, compiler, **options):
         nodes = len(joint.graph.nodes)
         plan = Planner(joint, origins, outputs, compiler).plan(Share(0.3))
         tracemalloc.start()
@@ -69,7 +69,7 @@ def scaling():
 
     for layers in progress((9, 92), "tracing"):
         with (
-            mock.patch.object(attempt, "Planner", plan_only),
+            mock.patch.object(request, "Planner", plan_only),
             contextlib.suppress(_PlannedError),
         ):
             Step(neox(layers, width=48), remat_backend())()

@@ -33,25 +33,27 @@ def remat_backend(
             (an int, or "6GiB"), a share of the peak with no budget (0.4, or "40%"), "min",
             or "fit" for what the device has free.
         compiler: "inductor", or "aten" to run PyTorch's own kernels without generating code.
-        slicing: Reserved; must be False.
+        slicing: Whether to compute wide tensors, such as logits, a slice at a time where the budget
+            gains by it. That reorders floating-point sums.
         offload_dir: Reserved; must be None.
         model: The root that module paths start from, when only a part of it is compiled.
         measure_costs: Whether to time each library kernel on this device, in place of estimating it.
     """
     from remat.backend.backend import Backend
+    from remat.backend.request import Options
     from remat.backend.step.graph import COMPILERS
 
     if not isinstance(compiler, str) or compiler not in COMPILERS:
         raise ValueError(f'compiler={compiler!r} is unknown. Pass "inductor" or "aten".')
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    if not isinstance(measure_costs, bool):
-        raise TypeError(f"measure_costs must be True or False, not {measure_costs!r}")
-    if slicing is not False:
-        raise ValueError("slicing is not supported yet. Leave it out.")
+    for name, flag in (("slicing", slicing), ("measure_costs", measure_costs)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     if offload_dir is not None:
         raise ValueError("offload_dir is not supported yet. Leave it out.")
-    return Backend(as_policy(policy), parse_budget(budget), compiler, model, measure_costs)
+    options = Options(measure_costs, slicing)
+    return Backend(as_policy(policy), parse_budget(budget), compiler, model, options)
 
 
 def remat_partition_fn(
@@ -63,10 +65,12 @@ def remat_partition_fn(
     The policy sees the ops of the joint graph. The result has a `report()`.
     """
     from remat.backend.aten import Partitioner
-    from remat.backend.request import Request
+    from remat.backend.request import Options, Request
     from remat.graph.origins import ask_about_graph
 
     checked, target = as_policy(policy), parse_budget(budget)
     if isinstance(target, Fit):
         raise ValueError('budget="fit" needs remat_backend. Here, pass a size such as "6GiB".')
-    return Partitioner(lambda graph: ask_about_graph(graph, checked), Request([], target, False))
+    return Partitioner(
+        lambda graph: ask_about_graph(graph, checked), Request([], target, Options())
+    )

@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.compile_utils import raise_getitems
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from remat._torch import OpOverload, tree_leaves
 
-__all__ = ["LazyGraphModule", "run_and_save_rng_state", "run_with_rng_state"]
+__all__ = [
+    "FakeTensorMode",
+    "LazyGraphModule",
+    "get_decompositions",
+    "make_fx",
+    "run_and_save_rng_state",
+    "run_with_rng_state",
+]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 ASSUMED_DATA_DEPENDENT_SIZE = 1024
@@ -53,6 +66,42 @@ def argument(node: fx.Node, name: str) -> Any:
             given = position < len(node.args)
             return node.args[position] if given else node.kwargs.get(name, declared.default_value)
     return None
+
+
+def with_arguments(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], changed: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of a call, with some replaced by their names in the schema."""
+    declared = [each for each in op._schema.arguments if not each.kwarg_only]
+    names = [each.name for each in declared]
+    needed = max((names.index(name) + 1 for name in changed if name in names), default=0)
+    given = {**dict(zip(names, args, strict=False)), **kwargs, **changed}
+    positional = [given.pop(d.name, d.default_value) for d in declared[: max(len(args), needed)]]
+    return positional, given
+
+
+def fix_operand_strides(node: fx.Node) -> None:
+    """Inductor will hand the op its operands with the strides that they have now."""
+    values = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
+    node.meta["eager_input_vals"] = values
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Ops give the dtypes of their arguments, whatever the autocast state of the compile."""
+    with (
+        unset_fake_temporarily(),
+        mode,
+        enable_python_dispatcher(),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
+def evaluate(size: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
+    """With Python's operators, so the values may be ints, SymInts or proxies."""
+    return sympy_interp(PythonReferenceAnalysis, values, size)  # type: ignore[arg-type]
 
 
 def pin_to_pass(node: fx.Node, *, backward: bool) -> None:

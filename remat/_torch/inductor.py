@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import contextvars
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
+import sympy
 import torch
+from torch._dynamo.source import ConstantSource
+from torch._dynamo.utils import get_metrics_context
 from torch._inductor import config, inductor_prims, ir, lowering, virtualized
 from torch._inductor.codegen import wrapper
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -18,8 +23,9 @@ from torch._inductor.custom_graph_pass import (
     get_custom_graph_passes,
 )
 from torch._inductor.exc import InvalidCxxCompiler
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from remat._torch.aot import concrete_expression
+from remat._torch.aot import FakeTensorMode, concrete_expression, planning_for
 
 __all__ = [
     "CustomGraphPass",
@@ -37,6 +43,8 @@ __all__ = [
     "lowering",
     "wrapper",
 ]
+
+T = TypeVar("T")
 
 V: Any = virtualized.V  # the graph being compiled, whose scheduler remat adjusts
 
@@ -75,6 +83,39 @@ def concrete(expr: Any) -> int:
 
 def buffer_bytes(buffer: Any) -> int:
     return concrete(V.graph.get_allocation_storage_size(buffer)) * buffer.get_dtype().itemsize
+
+
+def apart(action: Callable[[], T]) -> T:
+    """Compile with the caller's settings, in a thread free of its compile, modes and profiler."""
+
+    def work() -> T:
+        torch.get_num_threads()  # makes this thread adopt the process's setting
+        with planning_for({}), torch.no_grad(), get_metrics_context():
+            return action()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(contextvars.copy_context().run, work).result()
+
+
+class Sizes:
+    """Symbols for a compile that Dynamo has no part in, and what that compile assumes of them."""
+
+    def __init__(self, given: Mapping[sympy.Symbol, int], fixed: Collection[sympy.Symbol]) -> None:
+        self._env = env = ShapeEnv()
+        self.fake_mode = FakeTensorMode(shape_env=env)
+        self.values: dict[sympy.Symbol, Any] = dict(given)
+        self.free: dict[sympy.Symbol, Any] = {}
+        for symbol, value in given.items():
+            if symbol not in fixed and value > 1:
+                own = env.create_symbol(value, ConstantSource(symbol.name), DimDynamic.DYNAMIC)
+                self.free[symbol] = own
+                self.values[symbol] = env.create_symintnode(own, hint=value)
+
+    def admit(self, given: Mapping[sympy.Symbol, int]) -> bool:
+        if any(n < 2 if s in self.free else n != self.values[s] for s, n in given.items()):
+            return False
+        own = {self.free[symbol]: sympy.Integer(given[symbol]) for symbol in self.free}
+        return all(guard.expr.xreplace(own) is sympy.true for guard in self._env.guards)
 
 
 def global_state() -> tuple[Any, ...]:

@@ -10,9 +10,10 @@ from torch import fx
 
 from remat._torch import dynamo
 from remat.backend.request import Outcome, Request
+from remat.graph.compiler import ATEN
 from remat.graph.describe import describe, out_of_reach
 from remat.graph.origins import Origins, inherit
-from remat.graph.partition import ATEN, Planner, emit_plan
+from remat.graph.partition import emit_plan
 from remat.plan.parts import usage_of
 from remat.report.report import Report
 
@@ -35,12 +36,13 @@ class Partitioner:
         **others: Any,
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         origins, request = self._origins(joint.graph), self._request
-        plan = Planner(joint, origins, num_fwd_outputs, request.costed(ATEN)).plan(request.target)
-        report = describe(plan, ATEN.name)
-        if plan.budget is not None and report.peak_bytes > plan.budget:
-            raise out_of_reach(plan.budget, report.peak_bytes, report.at_peak, report.tensors)
-        self.outcomes.append(request.outcome(plan, report, usage_of(plan.problem, plan.schedule)))
-        return emit_plan(joint, plan, num_fwd_outputs, static_lifetime_input_indices, ATEN)
+        plan = request.planner(joint, origins, num_fwd_outputs, ATEN).plan(request.target)
+        fails = plan.budget is not None and plan.simulation.peak > plan.budget
+        report = describe(plan, ATEN.name, is_least=fails or request.is_lean)
+        if fails and plan.budget is not None:
+            raise out_of_reach(plan.budget, report.peak_bytes, report.at_peak, [report])
+        self.outcomes.append(request.outcome(plan, report, usage_of(plan.choice)))
+        return emit_plan(joint, plan, static_lifetime_input_indices, ATEN)
 
     def report(self) -> Report:
         return Report(tuple(outcome.report for outcome in self.outcomes))

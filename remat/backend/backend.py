@@ -13,7 +13,7 @@ from torch import fx, nn
 from remat._torch import dynamo
 from remat._torch.fallbacks import Fallbacks
 from remat.backend.placement import Placement, Placements
-from remat.backend.request import Request
+from remat.backend.request import Options, Request
 from remat.backend.step.conductor import Conductor
 from remat.backend.step.graph import Graph, NoBackwardError, Variant, compile_with
 from remat.backend.step.limit import Limit
@@ -36,10 +36,10 @@ class Backend:
         budget: Budget,
         compiler: str,
         model: nn.Module | None,
-        measure_costs: bool,
+        options: Options,
     ) -> None:
         self._policy, self._budget, self._compiler, self._model = policy, budget, compiler, model
-        self._measure_costs = measure_costs
+        self._options = options
         self._conductor: Conductor | None = None  # made with the first graph, if there is a budget
         self._unbudgeted: dict[tuple[Variant, Placement], None] = {}
         self._fallbacks = Fallbacks()
@@ -70,7 +70,7 @@ class Backend:
             self._budget,
             self._compiler,
             self._model,
-            self._measure_costs,
+            self._options,
         )
 
     def report(self) -> Report:
@@ -82,7 +82,7 @@ class Backend:
 
     def _compile(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         survey = Survey(gm, inputs, self._policy, self._model)
-        request = Request(survey.sites(Placement()), None, self._measure_costs)
+        request = Request(survey.sites(Placement()), None, self._options)
         if not survey.may_need_gradients:
             return compile_with(self._compiler, gm, inputs, request)[0]
         graph = Graph.of(gm, inputs, self._compiler, request)

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from torch import fx
+
 from remat._torch import dynamo
-from remat.graph.origins import Site
-from remat.graph.partition import Compiler, Plan, Target
+from remat.graph.compiler import Compiler
+from remat.graph.origins import Origins, Site
+from remat.graph.partition import Plan, Planner, Target
 from remat.graph.timings import Timings
 from remat.plan.allot import Usage
 from remat.plan.parts import Lean
@@ -16,26 +19,40 @@ from remat.report.records import GraphReport
 
 
 @dataclass(frozen=True)
+class Options:
+    """What the user allows the planner."""
+
+    measure_costs: bool = False
+    slicing: bool = False
+
+
+@dataclass(frozen=True)
 class Request:
     sites: list[Site]  # with the policy's answers
     target: Target
-    measure_costs: bool
+    options: Options
     sizes: dict[str, int] = field(default_factory=dict)  # to plan for, by symbol
 
-    def costed(self, compiler: Compiler) -> Compiler:
-        return (
-            replace(compiler, timings=Timings(cache_folder())) if self.measure_costs else compiler
-        )
+    @property
+    def is_lean(self) -> bool:
+        return isinstance(self.target, Lean)
+
+    def planner(
+        self, joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int, compiler: Compiler
+    ) -> Planner:
+        if self.options.measure_costs:
+            compiler = replace(compiler, timings=Timings(cache_folder()))
+        return Planner(joint, origins, num_fwd_outputs, compiler, slicing=self.options.slicing)
 
     def outcome(self, plan: Plan, report: GraphReport, usage: Usage) -> Outcome:
-        return Outcome(report, usage, plan.problem if isinstance(self.target, Lean) else None)
+        return Outcome(report, usage, plan.forms if self.is_lean else ())
 
 
 @dataclass(frozen=True)
 class Outcome:
     report: GraphReport
     usage: Usage
-    problem: Problem | None  # comes with a lean plan, to look for the others in
+    forms: tuple[Problem, ...]  # come with a lean plan, to look for the others in
 
 
 def cache_folder() -> Path:

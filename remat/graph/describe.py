@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
+from typing import Any
 
 from torch import fx
 
@@ -13,10 +14,12 @@ from remat.errors import BudgetError
 from remat.graph import nodes
 from remat.graph.lower import Role
 from remat.graph.partition import Plan
+from remat.graph.slicing.choose import can_slice
+from remat.graph.slicing.rewrite import HIDDEN_KEY, Hidden
 from remat.plan.budget import format_bytes
 from remat.plan.problem import Ban
 from remat.policy.answers import OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
-from remat.report.records import GraphReport, Holding, TensorReport
+from remat.report.records import GraphReport, Holding, SliceReport, TensorReport
 
 _LARGEST_SHOWN = 4
 _GROUPS = GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
@@ -28,43 +31,80 @@ _GROUPS = GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
 )
 
 
-def describe(plan: Plan, compiler: str) -> GraphReport:
-    problem, simulation = plan.problem, plan.simulation
-    step_cost = sum(op.cost for op in problem.ops)
+def describe(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphReport:
+    """A plan that `is_least` may be quoted in a `BudgetError`."""
+    simulation, step_cost = plan.simulation, plan.forms[0].cost
     return GraphReport(
         compiler=compiler,
         budget_bytes=plan.budget,
         peak_bytes=simulation.peak,
         baseline_peak_bytes=plan.baseline_peak,
-        added_compute=simulation.added_cost / step_cost if step_cost else 0.0,
+        added_compute=plan.added_cost / step_cost if step_cost else 0.0,
         planning_seconds=plan.seconds,
         loss_room_bytes=plan.room_left,
         tensors=tuple(_tensors(plan)),
         at_peak=tuple(_at_peak(plan)),
         caveats=tuple(_caveats(plan)),
         sizes={f"the data-dependent {name}": n for name, n in _data_dependent(plan).items()},
+        sliced=tuple(_loops(plan)),
+        advice=tuple(_advice(plan, is_least=is_least)),
     )
 
 
 def out_of_reach(
-    budget: int, least: int, holdings: Sequence[Holding], tensors: Iterable[TensorReport]
+    budget: int, least: int, holdings: Sequence[Holding], graphs: Sequence[GraphReport]
 ) -> BudgetError:
-    """`holdings` make up the `least` peak there is, and `tensors` are those of its plans."""
+    """`holdings` make up the `least` peak there is, and `graphs` are the plans that reach it."""
     lines = [
         f"no plan fits in {format_bytes(budget)}; "
         f"the least reachable peak is {format_bytes(least)} ({least} bytes).",
         *(f"{format_bytes(part.bytes):>12}  {part.what}" for part in holdings),
     ]
-    remedies = ["use a smaller batch or shorter sequences"]
+    advice = dict.fromkeys(each for graph in graphs for each in graph.advice)
+    remedies = [*advice, "use a smaller batch or shorter sequences"]
     held = {part.what: part.bytes for part in holdings}
     if held.get(GRADIENTS, 0) > least / 4:
         remedies.append("freeze some parameters")
-    if held.get(_OUTPUTS, 0) > least / 10:
+    if held.get(_OUTPUTS, 0) > least / 10 and not any("return" in each for each in advice):
         remedies.append("compute the loss inside the compiled function and return only that")
-    if any("MUST_" in tensor.reason for tensor in tensors):
+    if any("MUST_" in tensor.reason for graph in graphs for tensor in graph.tensors):
         remedies.append("change the policy's MUST answers to PREFER")
     lines.append(f"Raise the budget, or {', or '.join(remedies)}.")
     return BudgetError("\n".join(lines), least)
+
+
+def _loops(plan: Plan) -> Iterator[SliceReport]:
+    for index, (op, task) in enumerate(zip(plan.problem.ops, plan.lowered.tasks, strict=True)):
+        if op.cut and task.node:
+            hidden: Hidden = task.node.meta[HIDDEN_KEY]
+            origin = hidden.origin
+            when: Any = "forward, with its gradients" if hidden.takes_gradients else "forward"
+            when = when if index < plan.problem.boundary else "backward"
+            yield SliceReport(
+                origin.op, origin.module, origin.source, hidden.bytes, op.cut.count, when
+            )
+
+
+def _advice(plan: Plan, *, is_least: bool) -> Iterator[str]:
+    step, simulation = plan.lowered.step, plan.simulation
+    held = (plan.lowered.sources[value] for value in simulation.live_at(simulation.peak_step))
+    made = [node for node in held if node is not None and node.op == "call_function"]
+    outputs = set(map(nodes.base_of, step.outputs))
+    if plan.slicing:
+        widest = max(outputs.intersection(made), key=nodes.nbytes, default=None)
+        if widest and nodes.nbytes(widest) > simulation.peak / 10:
+            origin = step.origins[widest]
+            yield (
+                f"return only the loss, with no graph break before it, since the output of "
+                f"{origin.module or origin.op} ({format_bytes(nodes.nbytes(widest))}) is returned, as "
+                "logits often are, and so cannot be sliced"
+            )
+    elif is_least:
+        returned = set(map(nodes.base_of, step.graph.output_node().all_input_nodes))
+        widest = max((n for n in made if n not in returned), key=nodes.nbytes, default=None)
+        matters = widest and nodes.nbytes(widest) > simulation.peak / 10
+        if widest and matters and can_slice(step, nodes.numel(widest)):
+            yield "pass slicing=True to compute the widest tensors a slice at a time"
 
 
 def _tensors(plan: Plan) -> list[TensorReport]:
@@ -113,6 +153,8 @@ def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
         kept = ", kept in place: offloading is not supported yet" if answer in OFFLOADS else ""
         return f"policy: {answer.name}{kept}"
     if plan.lowered.step.repeat_ban(producer) is Ban.HARD:
+        if nodes.is_loop(producer):
+            return "it is sliced together with an op that runs once"
         return nodes.why_once(producer) or "rounding could change its choice on a second run"
     if answer is CheckpointPolicy.PREFER_RECOMPUTE:
         return "the budget overruled PREFER_RECOMPUTE"

@@ -26,12 +26,11 @@ def emit(
     joint: fx.GraphModule,
     lowered: Lowered,
     schedule: Schedule,
-    num_fwd_outputs: int,
     static_inputs: list[int],
     fix_layout: FixLayout | None = None,
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Write the schedule out as a new joint graph, and cut that where forward ends."""
-    runs = Counter(schedule)
+    runs, num_fwd_outputs = Counter(schedule), lowered.step.num_fwd_outputs
     writer = _Writer(lowered, fix_layout)
     results = tree_leaves(lowered.step.graph.output_node().args)
     for index in schedule:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -22,6 +22,7 @@ from remat.plan.reorder import reorder
 CPU_RNG_STATE_BYTES = 5056
 # The loss and the one that backward starts from, when the caller makes them.
 CALLER_SCALAR_BYTES = 16
+CUTS_KEY = "remat_cuts"  # on a loop
 
 Scratch = Callable[[fx.Node, torch.device], int]
 
@@ -183,6 +184,8 @@ class _Builder:
             replay_inputs=replay_inputs,
             in_place=self.fusion.in_place_bytes(node, body, set(leaves) - self._returned),
         )
+        if cuts := node.meta.get(CUTS_KEY):
+            op = replace(op, cuts=cuts).with_cut(cuts[0])
         self.ops.append(op)
         self.tasks.append(Task(Role.KERNEL, node, body))
 

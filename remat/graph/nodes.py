@@ -135,7 +135,13 @@ def is_random(node: fx.Node) -> bool:
 
 def needs_rng_replay(node: fx.Node) -> bool:
     """A custom op counts, since it may draw numbers without saying so."""
-    return is_random(node) or (isinstance(node.target, OpOverload) and not is_builtin(node.target))
+    is_custom = isinstance(node.target, OpOverload) and not is_builtin(node.target)
+    return is_random(node) or (is_custom and not op_name(node).startswith("remat::"))
+
+
+def is_loop(node: fx.Node) -> bool:
+    """Whether the node runs other ops a slice at a time."""
+    return op_name(node).startswith("remat::sliced")
 
 
 def is_seed(node: fx.Node) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -11,18 +10,17 @@ from torch import fx
 
 from remat._torch import aot
 from remat.graph import nodes
-from remat.graph.emit import FixLayout, emit
-from remat.graph.fusion import Fusion, Kind, fuse
-from remat.graph.lower import Lowered, Scratch, lower
+from remat.graph.compiler import Compiler
+from remat.graph.emit import emit
+from remat.graph.forms import Forms
+from remat.graph.lower import Lowered
 from remat.graph.origins import Origins
-from remat.graph.scratch import scratch_bytes
 from remat.graph.step import Step, read_step
-from remat.graph.timings import Timings
 from remat.plan.budget import Bytes, Least, Share
+from remat.plan.forms import Choice, least, plain, unbudgeted, under
 from remat.plan.parts import Lean, Within, lean, within
 from remat.plan.problem import Problem, Schedule
-from remat.plan.search import fastest, smallest
-from remat.plan.simulate import Simulation, check, simulate
+from remat.plan.simulate import Simulation, check
 from remat.policy.answers import CheckpointPolicy
 from remat.policy.safety import cannot_recompute
 
@@ -34,33 +32,32 @@ _LOSS_TEMPORARIES = 3
 
 
 @dataclass(frozen=True)
-class Compiler:
-    """What the pass has to know of whatever runs its graphs."""
-
-    name: str
-    kind: Callable[[fx.Node], Kind] | None = None  # None if it fuses nothing
-    scratch: Scratch = scratch_bytes
-    fix_layout: FixLayout | None = None
-    timings: Timings | None = None  # None if costs are estimated
-
-
-ATEN = Compiler("aten")
-
-
-@dataclass(frozen=True)
 class Plan:
     lowered: Lowered
-    problem: Problem  # with its sizes bound
-    schedule: Schedule
+    choice: Choice
     simulation: Simulation
+    forms: tuple[Problem, ...]  # those that were looked at, from the one with nothing sliced
+    slicing: bool  # whether that was allowed
     budget: int | None  # what was asked for, in bytes
     loss_room: int  # what a loss outside the graph may need, beyond the tangents
     seconds: float
 
     @property
+    def problem(self) -> Problem:
+        return self.choice.problem
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.choice.schedule
+
+    @property
+    def added_cost(self) -> float:
+        return self.simulation.added_cost + self.problem.surcharge
+
+    @property
     def baseline_peak(self) -> int:
-        """With every op run once."""
-        return simulate(self.problem, tuple(range(len(self.problem.ops)))).peak
+        """With every op run once, whole."""
+        return plain(self.forms[0]).peak
 
     @property
     def room_left(self) -> int:
@@ -75,51 +72,49 @@ class Planner:
     """Plans one joint graph, for as many targets as are asked of it."""
 
     def __init__(
-        self, joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int, compiler: Compiler
+        self,
+        joint: fx.GraphModule,
+        origins: Origins,
+        num_fwd_outputs: int,
+        compiler: Compiler,
+        *,
+        slicing: bool = False,
     ) -> None:
-        self._started = time.perf_counter()
-        step = read_step(joint, origins, num_fwd_outputs)
-        fusion = fuse(step, compiler.kind) if compiler.kind else Fusion()
-        self._lowered = lower(step, fusion, compiler.scratch, compiler.timings)
+        self._started, self._slicing = time.perf_counter(), slicing
+        self._step = read_step(joint, origins, num_fwd_outputs)
+        self._forms = Forms(self._step, compiler, slicing)
 
     def plan(self, target: Target) -> Plan:
         """The fastest plan within the budget or, if there is none, the smallest."""
-        lowered = self._lowered
-        problem = lowered.problem.bind(lowered.bounds)
+        forms = self._forms
         limit = target.count if isinstance(target, Bytes) else None
         if isinstance(target, Share):
-            limit = int(target.fraction * simulate(problem, fastest(problem)).peak)
-        room = 0 if limit is None else _loss_room(lowered.step)
-        schedule = _search(problem, target) if limit is None else fastest(problem, limit, room)
-        simulation = check(problem, schedule)
+            limit = int(target.fraction * unbudgeted(forms).peak)
+        room = 0 if limit is None else _loss_room(self._step)
+        choice = _choose(forms, target) if limit is None else under(forms, limit, room)
+        lowered, simulation = forms.lowered[choice.form], check(choice.problem, choice.schedule)
         _check_obeyed(lowered, simulation)
         seconds = time.perf_counter() - self._started
-        return Plan(lowered, problem, schedule, simulation, limit, room, seconds)
+        return Plan(
+            lowered, choice, simulation, tuple(forms.problems), self._slicing, limit, room, seconds
+        )
 
 
-def _search(problem: Problem, target: Target) -> Schedule:
+def _choose(forms: Forms, target: Target) -> Choice:
     if isinstance(target, Within):
-        return within(problem, target) or lean(problem, Lean())
+        return within(forms, target) or lean(forms, Lean())
     if isinstance(target, Lean):
-        return lean(problem, target)
-    return fastest(problem) if target is None else smallest(problem)
+        return lean(forms, target)
+    return unbudgeted(forms) if target is None else least(forms)
 
 
 def emit_plan(
-    joint: fx.GraphModule,
-    plan: Plan,
-    num_fwd_outputs: int,
-    static_inputs: list[int] | None,
-    compiler: Compiler,
+    joint: fx.GraphModule, plan: Plan, static_inputs: list[int] | None, compiler: Compiler
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    return emit(
-        joint,
-        plan.lowered,
-        plan.schedule,
-        num_fwd_outputs,
-        static_inputs or [],
-        compiler.fix_layout,
-    )
+    for op, task in zip(plan.problem.ops, plan.lowered.tasks, strict=True):
+        if op.cut and task.node:
+            task.node.update_arg(3, op.cut.longest)
+    return emit(joint, plan.lowered, plan.schedule, static_inputs or [], compiler.fix_layout)
 
 
 def _loss_room(step: Step) -> int:

@@ -23,6 +23,8 @@ from remat.graph import nodes
 
 T = TypeVar("T")
 
+SCRATCH_KEY = "remat_scratch"  # on a node whose scratch space is known
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -120,6 +122,8 @@ def call_of(node: fx.Node, device: torch.device, operands: Any = None) -> Call |
 
 def scratch_bytes(node: fx.Node, device: torch.device, operands: Any = None) -> int:
     """Measured where that is possible, and otherwise estimated on the high side."""
+    if SCRATCH_KEY in node.meta:
+        return node.meta[SCRATCH_KEY]
     call = call_of(node, device, operands)
     peak = None if call is None else _measured_peak(call)
     if peak is not None:

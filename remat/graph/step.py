@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from torch import fx
 
 from remat._torch import OpOverload, aot, tree_leaves
 from remat.graph import nodes
-from remat.graph.origins import Origins
+from remat.graph.origins import Origin, Origins
 from remat.plan.problem import Ban
 from remat.policy.answers import MUSTS, RECOMPUTES, RUNS_ONCE
 
@@ -21,10 +22,32 @@ aten = torch.ops.aten
 class Step:
     graph: fx.Graph
     origins: Origins
-    outputs: list[fx.Node]  # of forward
-    gradients: list[fx.Node | None]  # one per input
+    num_fwd_outputs: int
     forward: set[fx.Node]
     needs_tangent: set[fx.Node]
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        """Of forward. A mutation that happens in backward may be named among them, and is left out."""
+        results = tree_leaves(self.graph.output_node().args)[: self.num_fwd_outputs]
+        return [r for r in results if isinstance(r, fx.Node) and r not in self.needs_tangent]
+
+    @property
+    def gradients(self) -> list[fx.Node | None]:
+        """One per input."""
+        return tree_leaves(self.graph.output_node().args)[self.num_fwd_outputs :]
+
+    def copy(self) -> Step:
+        """With all of forward before all of backward."""
+        graph = fx.Graph(self.graph.owning_module)
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in sorted(
+            self.graph.nodes, key=lambda n: (n.op != "placeholder", n not in self.forward)
+        ):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        origins = defaultdict(Origin, {copy: self.origins[node] for node, copy in copies.items()})
+        forward, late = ({copies[n] for n in each} for each in (self.forward, self.needs_tangent))
+        return Step(graph, origins, self.num_fwd_outputs, forward, late)
 
     @cached_property
     def device(self) -> torch.device:
@@ -63,18 +86,14 @@ def read_step(joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int) -> 
     graph = joint.graph
     _merge_duplicates(graph, origins)
     _drop_dead_code(graph)
-    results = tree_leaves(graph.output_node().args)
-    outputs = [result for result in results[:num_fwd_outputs] if isinstance(result, fx.Node)]
-
-    needs_tangent: set[fx.Node] = set()
+    step = Step(graph, origins, num_fwd_outputs, set(), set())
+    forward, needs_tangent = step.forward, step.needs_tangent
     for node in graph.nodes:
         late = aot.is_backward_input(node) or aot.must_be_in_backward(node)
         if late or not needs_tangent.isdisjoint(node.all_input_nodes):
             needs_tangent.add(node)
-    # A mutation that happens in backward may still be named among forward's outputs.
-    outputs = [node for node in outputs if node not in needs_tangent]
 
-    forward = set(outputs)
+    forward.update(step.outputs)
     for node in reversed(graph.nodes):
         early = (
             node.op == "placeholder" or aot.traced_in_forward(node) or aot.must_be_in_forward(node)
@@ -87,7 +106,6 @@ def read_step(joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int) -> 
         if free and node not in needs_tangent and forward.issuperset(node.all_input_nodes):
             forward.add(node)
 
-    step = Step(graph, origins, outputs, results[num_fwd_outputs:], forward, needs_tangent)
     _release_region_outputs(step)
     return step
 

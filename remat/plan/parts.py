@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from remat.plan.allot import Usage
+from remat.plan.forms import Choice, cheapest, least, unbudgeted
 from remat.plan.problem import Ban, Problem, Schedule
-from remat.plan.search import fastest, fitting, smallest
+from remat.plan.search import smallest
 from remat.plan.simulate import simulate
-from remat.plan.timeline import prices
 
 _RUNGS = 6
 
@@ -30,10 +30,12 @@ class Within:
     rough: bool = False  # search briefly
 
 
-def lean(problem: Problem, target: Lean) -> Schedule:
-    quickest = fastest(problem)
-    if simulate(problem, quickest).peak <= target.unless_under:
-        return quickest
+def lean(forms: Iterable[Problem], target: Lean) -> Choice:
+    quickest = unbudgeted(forms)
+    return quickest if quickest.peak <= target.unless_under else least(forms, _saving_nothing)
+
+
+def _saving_nothing(problem: Problem) -> Schedule:
     values = list(problem.values)
     for op in problem.ops[: problem.boundary]:
         for index in op.outputs if op.repeat_ban is not Ban.HARD else ():
@@ -42,33 +44,34 @@ def lean(problem: Problem, target: Lean) -> Schedule:
     return smallest(replace(problem, values=tuple(values)), rough=True)
 
 
-def within(problem: Problem, target: Within) -> Schedule | None:
-    room = max(target.peak - target.saved - outputs_bytes(problem) - _tangent_bytes(problem), 0)
-    return fitting(problem, target.peak, room, rough=target.rough)
+def within(forms: Iterable[Problem], target: Within) -> Choice | None:
+    whole = next(iter(forms))
+    room = max(target.peak - target.saved - outputs_bytes(whole) - _tangent_bytes(whole), 0)
+    return cheapest(forms, target.peak, room, rough=target.rough)
 
 
-def usage_of(problem: Problem, schedule: Schedule) -> Usage:
-    simulation, outputs = simulate(problem, schedule), outputs_bytes(problem)
-    memory, boundary, price = simulation.memory, simulation.boundary, prices(problem)
+def usage_of(choice: Choice) -> Usage:
+    problem = choice.problem
+    simulation, outputs = simulate(problem, choice.schedule), outputs_bytes(problem)
+    memory, boundary = simulation.memory, simulation.boundary
     return Usage(
         forward=max(memory[:boundary]),
         saved=memory[boundary] - outputs - _tangent_bytes(problem),
         backward=max(memory[boundary:]) - outputs,
-        price=sum(price[op] * (runs - 1) for op, runs in Counter(schedule).items()),
+        price=choice.price,
     )
 
 
-def ladder(problem: Problem, leanest: Usage) -> dict[Within | None, Usage]:
-    """Plans from the fastest (None) down towards `leanest`: with a free peak, and with one to match."""
-    top = usage_of(problem, fastest(problem))
+def ladder(forms: Sequence[Problem], top: Usage, leanest: Usage) -> dict[Within | None, Usage]:
+    """Plans from `top` (None) down towards `leanest`: with a free peak, and with one to match."""
     rungs: dict[Usage, Within | None] = {top: None}
-    low, high = (max(u.forward, u.backward + outputs_bytes(problem)) for u in (leanest, top))
+    low, high = (max(u.forward, u.backward + outputs_bytes(forms[0])) for u in (leanest, top))
     for rung in range(_RUNGS):
         saved = leanest.saved + max(top.saved - leanest.saved, 0) * rung // _RUNGS
         for peak in (2 * high, low + max(high - low, 0) * (rung + 1) // (_RUNGS + 1)):
             target = Within(peak, saved, rough=True)
-            if (schedule := within(problem, target)) is not None:
-                rungs.setdefault(usage_of(problem, schedule), target)
+            if (choice := within(forms, target)) is not None:
+                rungs.setdefault(usage_of(choice), target)
     return {target: usage for usage, target in rungs.items()}
 
 

@@ -36,6 +36,16 @@ class Value:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """One way to divide a loop into slices."""
+
+    count: int
+    longest: int  # positions in a slice
+    scratch: int
+    cost: float
+
+
+@dataclass(frozen=True)
 class Op:
     name: str
     inputs: tuple[int, ...] = ()
@@ -45,6 +55,11 @@ class Op:
     repeat_ban: Ban = Ban.NONE
     replay_inputs: tuple[int, ...] = ()  # read by later occurrences only, such as an RNG state
     in_place: int = 0  # bytes of its outputs that may overwrite inputs that die with it
+    cuts: tuple[Cut, ...] = ()  # of a loop, from the fewest slices to the most
+    cut: Cut | None = None  # the one that its cost and scratch are for
+
+    def with_cut(self, cut: Cut) -> Op:
+        return replace(self, cut=cut, cost=cut.cost, scratch=cut.scratch)
 
     def reads(self, *, again: bool) -> tuple[int, ...]:
         return self.inputs + self.replay_inputs if again else self.inputs
@@ -61,6 +76,22 @@ class Problem:
     ops: tuple[Op, ...]
     values: tuple[Value, ...]
     boundary: int
+    whole_cost: float = 0.0  # of the step as it was before slicing, if it has loops
+    overrules: bool = False  # whether its loops repeat an op against a soft ban
+
+    @cached_property
+    def cost(self) -> float:
+        return sum(op.cost for op in self.ops)
+
+    @property
+    def least_surcharge(self) -> float:
+        """Slicing reorders sums and takes longer to compile, so it has to gain at least this."""
+        return 0.01 * (self.whole_cost or self.cost)
+
+    @property
+    def surcharge(self) -> float:
+        """What slicing adds to the cost of running each op once."""
+        return max(self.cost - self.whole_cost, self.least_surcharge) if self.whole_cost else 0.0
 
     @cached_property
     def producers(self) -> dict[int, int]:
@@ -88,15 +119,9 @@ class Problem:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Problem:
         """The inverse of `dataclasses.asdict` and a trip through JSON, for bound sizes."""
-        ops = (
-            {name: tuple(v) if isinstance(v, list) else v for name, v in op.items()}
-            for op in fields["ops"]
-        )
-        return cls(
-            tuple(Op(**{**op, "repeat_ban": Ban(op["repeat_ban"])}) for op in ops),  # type: ignore[arg-type]
-            tuple(Value(**{**v, "save_ban": Ban(v["save_ban"])}) for v in fields["values"]),
-            fields["boundary"],
-        )
+        ops = tuple(map(_op_from_dict, fields["ops"]))
+        values = tuple(Value(**{**v, "save_ban": Ban(v["save_ban"])}) for v in fields["values"])
+        return cls(**{**fields, "ops": ops, "values": values})
 
     def without_soft_save_bans(self) -> Problem:
         values = tuple(
@@ -104,3 +129,11 @@ class Problem:
             for value in self.values
         )
         return replace(self, values=values)
+
+
+def _op_from_dict(fields: dict[str, Any]) -> Op:
+    plain: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+    plain["repeat_ban"] = Ban(fields["repeat_ban"])
+    plain["cuts"] = tuple(Cut(**cut) for cut in fields["cuts"])
+    plain["cut"] = fields["cut"] and Cut(**fields["cut"])
+    return Op(**plain)

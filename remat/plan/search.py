@@ -75,7 +75,7 @@ def _start(problem: Problem) -> Timeline:
 
 def _fit(timeline: Timeline, budget: int, tries: int) -> bool:
     """Sweep from the timeline as it is, with other biases if that fails. A failure changes nothing."""
-    if budget < _floor(timeline.problem):
+    if budget < floor(timeline.problem):
         return False
     mark, rng = timeline.mark(), random.Random(0)
     deadline = timeline.steps + _allowance(timeline)
@@ -95,7 +95,7 @@ def _least(problem: Problem) -> Timeline:
 
 def _bisect(problem: Problem) -> Timeline:
     best = _start(problem)
-    too_low = _floor(problem) - 1
+    too_low = floor(problem) - 1
     while best.peak - too_low > max(1, _RESOLUTION * best.peak):
         budget = max(too_low + 1, math.isqrt(max(too_low, 1) * best.peak))
         fresh = _start(problem)
@@ -106,14 +106,15 @@ def _bisect(problem: Problem) -> Timeline:
     return best
 
 
-def _floor(problem: Problem) -> int:
+def floor(problem: Problem) -> int:
     """No schedule gets under an op's own inputs and outputs, beside what the caller holds."""
-    floor = returned = 0
+    highest = returned = 0
     for op in problem.ops:
         returned += sum(problem.sizes[v] for v in op.outputs if problem.values[v].returned)
         own = {v for v in op.inputs + op.outputs if not problem.values[v].returned}
-        floor = max(floor, returned + op.scratch - op.in_place + sum(problem.sizes[v] for v in own))
-    return floor
+        held = returned + op.scratch - op.in_place + sum(problem.sizes[v] for v in own)
+        highest = max(highest, held)
+    return highest
 
 
 def _sweep(timeline: Timeline, budget: int, bias: Bias) -> bool:

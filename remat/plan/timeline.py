@@ -15,10 +15,14 @@ from remat.plan.problem import Ban, Problem, Schedule
 from remat.plan.profile import Profile
 
 
+def penalty(problem: Problem) -> float:
+    """One overruled preference outweighs any amount of time."""
+    return 10 * problem.cost + 1
+
+
 def prices(problem: Problem) -> list[float]:
-    """Of running each op again. One overruled preference outweighs any amount of time."""
-    penalty = 10 * sum(op.cost for op in problem.ops) + 1
-    return [op.cost + penalty * (op.repeat_ban is Ban.SOFT) for op in problem.ops]
+    """Of running each op again."""
+    return [op.cost + penalty(problem) * (op.repeat_ban is Ban.SOFT) for op in problem.ops]
 
 
 class Timeline:

@@ -21,6 +21,18 @@ class TensorReport:
 
 
 @dataclass(frozen=True)
+class SliceReport:
+    """A loop over slices, named after the widest tensor that it keeps from existing whole."""
+
+    op: str
+    module: str
+    source: str
+    bytes: int  # of that tensor, whole
+    slices: int
+    when: Literal["forward", "backward", "forward, with its gradients"]
+
+
+@dataclass(frozen=True)
 class Holding:
     what: str
     bytes: int
@@ -39,9 +51,9 @@ class GraphReport:
     at_peak: tuple[Holding, ...]
     caveats: tuple[str, ...]  # ways in which the step may yet exceed its budget
     calls: int = 1  # in a step
-    sizes: dict[str, int] = field(
-        default_factory=dict
-    )  # the largest planned for, of those that vary
+    sizes: dict[str, int] = field(default_factory=dict)  # the largest planned for, where they vary
+    sliced: tuple[SliceReport, ...] = ()
+    advice: tuple[str, ...] = ()  # on what would lower the peak
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> GraphReport:
@@ -49,6 +61,8 @@ class GraphReport:
             "tensors": tuple(TensorReport(**tensor) for tensor in fields["tensors"]),
             "at_peak": tuple(Holding(**holding) for holding in fields["at_peak"]),
             "caveats": tuple(fields["caveats"]),
+            "sliced": tuple(SliceReport(**loop) for loop in fields.get("sliced", ())),
+            "advice": tuple(fields.get("advice", ())),
         }
         return cls(**{**fields, **nested})
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from remat.report.records import EagerReport, GraphReport, StepReport, TensorReport
+from remat.report.records import EagerReport, GraphReport, SliceReport, StepReport, TensorReport
 from remat.report.table import render, render_eager, render_step
 
 FORMAT_VERSION = 1
@@ -43,6 +43,10 @@ class Report:
     @property
     def tensors(self) -> list[TensorReport]:
         return [tensor for graph in self.graphs for tensor in graph.tensors]
+
+    @property
+    def sliced(self) -> list[SliceReport]:
+        return [loop for graph in self.graphs for loop in graph.sliced]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dump`."""

@@ -6,9 +6,10 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
+from typing import NamedTuple
 
 from remat.plan.budget import format_bytes
-from remat.report.records import EagerReport, GraphReport, StepReport, TensorReport
+from remat.report.records import EagerReport, GraphReport, SliceReport, StepReport, TensorReport
 
 _HEADER = ("module", "op", "action", "count", "size", "reason", "source")
 _RIGHT_ALIGNED = {"count", "size"}
@@ -33,8 +34,9 @@ def render(title: str, graph: GraphReport) -> str:
     if graph.loss_room_bytes:
         lines.append(f"leaves {format_bytes(graph.loss_room_bytes)} for a loss outside the graph")
     lines += [f"note: {caveat}" for caveat in graph.caveats]
-    if graph.tensors:
-        lines += ["", *_columns([_HEADER, *_rows(graph.tensors)])]
+    lines += [f"to use less: {advice}" for advice in graph.advice]
+    if rows := _rows([*map(_Row.of_loop, graph.sliced), *map(_Row.of_tensor, graph.tensors)]):
+        lines += ["", *_columns([_HEADER, *rows])]
     return "\n".join(lines)
 
 
@@ -53,16 +55,35 @@ def render_eager(eager: EagerReport) -> str:
     )
 
 
-def _rows(tensors: Sequence[TensorReport]) -> list[tuple[str, ...]]:
+class _Row(NamedTuple):
+    module: str
+    op: str
+    action: str
+    bytes: int
+    reason: str
+    source: str
+
+    @classmethod
+    def of_tensor(cls, tensor: TensorReport) -> _Row:
+        action = tensor.action if tensor.recomputes < 2 else f"{tensor.action} x{tensor.recomputes}"
+        if tensor.action != "recomputed" and tensor.recomputes:
+            action = f"{tensor.action}, recomputed x{tensor.recomputes}"
+        op = tensor.op or tensor.name
+        return cls(tensor.module, op, action, tensor.bytes, tensor.reason, tensor.source)
+
+    @classmethod
+    def of_loop(cls, loop: SliceReport) -> _Row:
+        action = f"sliced in {loop.slices}"
+        return cls(loop.module, loop.op, action, loop.bytes, f"in {loop.when}", loop.source)
+
+
+def _rows(rows: Sequence[_Row]) -> list[tuple[str, ...]]:
     """Numbered modules that are treated alike share a row."""
     groups = defaultdict(list)
-    for tensor in tensors:
-        action = tensor.action if tensor.recomputes < 2 else f"{tensor.action} x{tensor.recomputes}"
-        if tensor.action == "saved" and tensor.recomputes:
-            action = f"saved, recomputed x{tensor.recomputes}"
-        op = tensor.op.removeprefix("aten.").removesuffix(".default") or tensor.name
-        family = tuple(re.split(r"(?<![^.])\d+(?![^.])", tensor.module, maxsplit=1))
-        groups[family, op, action, tensor.reason, PurePath(tensor.source).name].append(tensor)
+    for row in rows:
+        op = row.op.removeprefix("aten.").removesuffix(".default")
+        family = tuple(re.split(r"(?<![^.])\d+(?![^.])", row.module, maxsplit=1))
+        groups[family, op, row.action, row.reason, PurePath(row.source).name].append(row)
     return [
         (
             _modules(group),
@@ -76,7 +97,7 @@ def _rows(tensors: Sequence[TensorReport]) -> list[tuple[str, ...]]:
     ]
 
 
-def _modules(group: Sequence[TensorReport]) -> str:
+def _modules(group: Sequence[_Row]) -> str:
     """`h.0.mlp`, `h.1.mlp` and `h.3.mlp` become `h.{0-1,3}.mlp`."""
     paths = [path.split(".") for path in dict.fromkeys(tensor.module for tensor in group)]
     if len(paths) == 1:

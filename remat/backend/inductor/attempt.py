@@ -13,18 +13,22 @@ from torch import fx
 from remat._torch import aot, dynamo, inductor, tree_leaves
 from remat.backend.inductor import steer
 from remat.backend.inductor.audit import Footprint, Holdings, distinct_bytes
-from remat.backend.inductor.kernels import INDUCTOR, certain_peak
+from remat.backend.inductor.kernels import certain_peak, fix_layout, kind, scratch
+from remat.backend.inductor.loops import COMPILED, audit_loops
 from remat.backend.inductor.rounds import Peaks, Rounds
 from remat.backend.inductor.steered import compile_steered
 from remat.backend.request import Request
 from remat.graph import nodes
+from remat.graph.compiler import Compiler
 from remat.graph.lower import CALLER_SCALAR_BYTES, gradient_copy_bytes
 from remat.graph.origins import inherit
-from remat.graph.partition import Plan, Planner, emit_plan
+from remat.graph.partition import Plan, emit_plan
 from remat.plan.allot import Usage
 from remat.plan.parts import usage_of
 
 log = logging.getLogger("remat")
+
+INDUCTOR = Compiler("inductor", COMPILED, kind, scratch, fix_layout)
 
 
 @dataclass(frozen=True)
@@ -70,14 +74,17 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         request, count = self._request, kwargs["num_fwd_outputs"]
         origins = inherit(gm.graph, request.sites)
-        planner = Planner(gm, origins, count, request.costed(INDUCTOR))
+        planner = request.planner(gm, origins, count, INDUCTOR)
         if self._rounds.is_trial:
             unbudgeted = planner.plan(None)
             self._rounds.foresee(unbudgeted.simulation.peak, certain_peak(unbudgeted))
         self._plan = planner.plan(self._rounds.target)
         self._returned_count = count
         static = kwargs.get("static_lifetime_input_indices")
-        return emit_plan(gm, self._plan, count, static, INDUCTOR)
+        passes = emit_plan(gm, self._plan, static, INDUCTOR)
+        for each in passes:
+            audit_loops(each.graph)
+        return passes
 
     def _compile_pass(self, gm: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         self.compiled_anything = True
@@ -138,13 +145,13 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
             return
         gradients = distinct_bytes(backward.outputs) + gradient_copy_bytes(plan.lowered.step)
         usage = replace(
-            usage_of(plan.problem, plan.schedule),
+            usage_of(plan.choice),
             forward=self._forward.peak,
             saved=distinct_bytes(entry for entry in holdings.owned.values() if entry[0] > 0),
             backward=max(backward.peak - holdings.fixed, gradients),
         )
         self.audit = Audit(plan, usage, max(usage.forward, holdings.fixed + usage.backward))
-        peaks = Peaks(plan.simulation.peak, self.audit.peak, plan.simulation.added_cost > 0)
+        peaks = Peaks(plan.simulation.peak, self.audit.peak, plan.added_cost > 0)
         log.debug("target %s: %s, %s", self._rounds.target, peaks, usage)
         if not self._rounds.accepts(peaks):
             self._rejected = True

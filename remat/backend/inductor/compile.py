@@ -11,8 +11,7 @@ from torch import fx
 
 from remat._torch import dynamo, inductor, is_distributed
 from remat.backend.inductor import store
-from remat.backend.inductor.attempt import Attempt, Audit
-from remat.backend.inductor.kernels import INDUCTOR
+from remat.backend.inductor.attempt import INDUCTOR, Attempt, Audit
 from remat.backend.inductor.rounds import Rounds
 from remat.backend.request import Outcome, Request
 from remat.errors import RematError
@@ -26,7 +25,7 @@ def compile_graph(
     _require_cpp_compiler(inputs)
     key = store.digest(gm, inputs, request)
     # Ranks agree on measured costs as they plan, so none may come with a plan from before.
-    record = None if request.measure_costs and is_distributed() else store.load(key)
+    record = None if request.options.measure_costs and is_distributed() else store.load(key)
     compiled, fresh = _negotiate(gm, inputs, request, key)
     if record is None and fresh is None:
         # PyTorch's cache has the graphs, but there is no report to go with them.
@@ -52,8 +51,8 @@ def _negotiate(
             break
         if rounds.is_hopeless:
             assert rounds.limit is not None
-            report = describe(audits[-1].plan, INDUCTOR.name)
-            raise out_of_reach(rounds.limit, audits[-1].peak, report.at_peak, report.tensors)
+            report = describe(audits[-1].plan, INDUCTOR.name, is_least=True)
+            raise out_of_reach(rounds.limit, audits[-1].peak, report.at_peak, [report])
     if attempt.audit is None:
         return compiled, store.Record(None) if attempt.compiled_anything else None
     return compiled, store.Record(_outcome(request, audits, rounds.limit))
@@ -61,8 +60,8 @@ def _negotiate(
 
 def _outcome(request: Request, audits: list[Audit], limit: int | None) -> Outcome:
     accepted = audits[-1]
-    report = describe(accepted.plan, INDUCTOR.name)
-    plain = (a.peak for a in audits if len(a.plan.schedule) == len(a.plan.problem.ops))
+    report = describe(accepted.plan, INDUCTOR.name, is_least=request.is_lean)
+    plain = (a.peak for a in audits if not a.plan.added_cost)
     report = replace(
         report,
         budget_bytes=limit,

@@ -12,7 +12,7 @@ from remat._torch import OpOverload, aot, tree_map_only
 from remat._torch.inductor import inductor_prims, lowering
 from remat.graph import costs, nodes
 from remat.graph.fusion import Kind
-from remat.graph.partition import Compiler, Plan
+from remat.graph.partition import Plan
 from remat.graph.scratch import Spec, scratch_bytes
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -96,6 +96,3 @@ def certain_peak(plan: Plan) -> int:
             )
             peak = max(peak, held[step] + max(read, default=0) + sum(made))
     return peak
-
-
-INDUCTOR = Compiler("inductor", kind, scratch, fix_layout)

@@ -20,7 +20,7 @@ from remat.plan.problem import Problem
 from remat.report import files
 from remat.report.records import GraphReport
 
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def load(key: str) -> Record | None:
             and Outcome(
                 GraphReport.from_dict(outcome["report"]),
                 Usage(**outcome["usage"]),
-                outcome["problem"] and Problem.from_dict(outcome["problem"]),
+                tuple(map(Problem.from_dict, outcome["forms"])),
             )
         )
     except (KeyError, TypeError, ValueError):

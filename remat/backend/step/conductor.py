@@ -63,7 +63,7 @@ class Conductor:
         if fails and graph.may_be_alone and not sizes and is_sole():
             assert isinstance(target, Bytes)
             least = report.peak_bytes + _LOSS_SCALAR_BYTES
-            raise out_of_reach(target.count, least, report.at_peak, report.tensors)
+            raise out_of_reach(target.count, least, report.at_peak, [report])
 
     def call(self, graph: Graph, placement: Placement, args: Sequence[Any]) -> Any:
         if autograd.backward_id() != -1:

@@ -19,9 +19,9 @@ from remat.backend.request import Outcome, Request
 from remat.backend.step.shapes import Shapes, Sizes, covers
 from remat.graph.partition import Target
 from remat.plan.allot import Usage
+from remat.plan.forms import plain, unbudgeted
 from remat.plan.parts import Lean, ladder, usage_of
 from remat.plan.problem import Problem
-from remat.plan.search import fastest
 from remat.policy.modules import calling_modules
 
 COMPILERS = {"inductor": "remat.backend.inductor.compile", "aten": "remat.backend.aten"}
@@ -180,22 +180,22 @@ class Menu:
         return self.variants[target]
 
     @property
-    def problem(self) -> Problem:
-        problems = (variant.outcome.problem for variant in self.variants.values())
-        return next(problem for problem in problems if problem is not None)
+    def forms(self) -> tuple[Problem, ...]:
+        return max((variant.outcome.forms for variant in self.variants.values()), key=len)
 
     @functools.cached_property
     def fastest(self) -> Usage:
-        return usage_of(self.problem, fastest(self.problem))
+        return usage_of(unbudgeted(self.forms))
 
     @property
     def plain(self) -> Usage:
         """With every op run once."""
         if None in self.variants and not self.fastest.price:
             return self.variants[None].outcome.usage
-        return usage_of(self.problem, tuple(range(len(self.problem.ops))))
+        return usage_of(plain(self.forms[0]))
 
     @functools.cached_property
     def ladder(self) -> dict[Target, Usage]:
         usages = (variant.outcome.usage for variant in self.variants.values())
-        return dict(ladder(self.problem, min(usages, key=lambda usage: usage.saved)).items())
+        leanest = min(usages, key=lambda usage: usage.saved)
+        return dict(ladder(self.forms, self.fastest, leanest).items())

@@ -85,13 +85,11 @@ def _tailor(allotment: Allotment, call: int, menu: Menu, error: Usage) -> Within
     """A graph that runs once can have a plan for just the room that is left."""
     if allotment.usages[call].price <= menu.fastest.price:
         return None
-    room, problem = allotment.room(call), menu.problem
-    peak = min(
-        room.forward - error.forward, room.backward - error.backward + outputs_bytes(problem)
-    )
+    room, outputs = allotment.room(call), outputs_bytes(menu.forms[0])
+    peak = min(room.forward - error.forward, room.backward - error.backward + outputs)
     target = Within(peak, min(room.saved - error.saved, peak))
-    schedule = within(problem, target)
-    better = schedule and allotment.take(call, _plus(usage_of(problem, schedule), error))
+    choice = within(menu.forms, target)
+    better = choice and allotment.take(call, _plus(usage_of(choice), error))
     return target if better else None
 
 

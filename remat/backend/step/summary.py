@@ -52,5 +52,4 @@ def shortfall(trace: Trace, leanest: Sequence[Variant], limit: int) -> BudgetErr
         elif span.start < at < span.end:
             held["tensors that graphs have to save"] += usage.saved
     holdings = [Holding(what, size) for what, size in held.most_common() if size]
-    tensors = (tensor for variant in leanest for tensor in variant.outcome.report.tensors)
-    return out_of_reach(limit, least, holdings, tensors)
+    return out_of_reach(limit, least, holdings, [variant.outcome.report for variant in leanest])

@@ -1,0 +1,35 @@
+"""What the pass has to know of whatever runs its graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import fx
+
+from remat._torch import OpOverload
+from remat.graph.emit import FixLayout
+from remat.graph.fusion import Fusion, Kind, fuse
+from remat.graph.lower import Lowered, Scratch, lower
+from remat.graph.scratch import scratch_bytes
+from remat.graph.slicing.loop import INTERPRETED
+from remat.graph.step import Step
+from remat.graph.timings import Timings
+
+
+@dataclass(frozen=True)
+class Compiler:
+    name: str
+    loop_op: OpOverload  # runs a loop over slices
+    kind: Callable[[fx.Node], Kind] | None = None  # None if it fuses nothing
+    scratch: Scratch = scratch_bytes
+    fix_layout: FixLayout | None = None
+    timings: Timings | None = None  # None if costs are estimated
+
+    def lower(self, step: Step) -> Lowered:
+        """This may move ops of `step` from backward to forward."""
+        fusion = fuse(step, self.kind) if self.kind else Fusion()
+        return lower(step, fusion, self.scratch, self.timings)
+
+
+ATEN = Compiler("aten", INTERPRETED)

@@ -1,0 +1,54 @@
+"""A step lowered as it is, and then with more and more of it sliced."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from remat.graph import nodes
+from remat.graph.compiler import Compiler
+from remat.graph.lower import CUTS_KEY, Lowered
+from remat.graph.slicing.choose import drafts
+from remat.graph.slicing.cuts import cuts_of
+from remat.graph.step import Step
+from remat.plan.problem import Cut, Problem
+
+# A tensor this much smaller than the gradients and outputs cannot matter to the peak.
+_NEGLIGIBLE = 32
+
+
+class Forms:
+    """Iterates over the problems. Each is made when it is first reached."""
+
+    def __init__(self, step: Step, compiler: Compiler, slicing: bool) -> None:
+        self.lowered: list[Lowered] = []
+        self.problems: list[Problem] = []
+        self._compiler = compiler
+        self._source = self._make(step, slicing)
+
+    def __iter__(self) -> Iterator[Problem]:
+        for index in itertools.count():
+            if index == len(self.problems):
+                if (made := next(self._source, None)) is None:
+                    return
+                self.lowered.append(made[0])
+                self.problems.append(made[1])
+            yield self.problems[index]
+
+    def _make(self, step: Step, slicing: bool) -> Iterator[tuple[Lowered, Problem]]:
+        lowered = self._compiler.lower(step.copy() if slicing else step)
+        whole = lowered.problem.bind(lowered.bounds)
+        yield lowered, whole
+        if not slicing:
+            return
+        returned = sum(int(value.size) for value in whole.values if value.returned)
+        cuts: dict[object, tuple[Cut, ...]] = {}  # layers share theirs
+        for draft in drafts(step, self._compiler.loop_op, returned // _NEGLIGIBLE):
+            for node in filter(nodes.is_loop, draft.graph.nodes):
+                if node.args[2] not in cuts:
+                    cuts[node.args[2]] = cuts_of(node, self._compiler)
+                node.meta[CUTS_KEY] = cuts[node.args[2]]
+            lowered = self._compiler.lower(draft.step.copy())
+            problem = lowered.problem.bind(lowered.bounds)
+            yield lowered, replace(problem, whole_cost=whole.cost, overrules=draft.overrules)

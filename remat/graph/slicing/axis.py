@@ -1,0 +1,85 @@
+"""The axis that a loop runs along, as it lies in each tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch import fx
+
+from remat._torch import aot
+from remat.graph import nodes
+from remat.plan.problem import Size
+
+Shape: TypeAlias = tuple[Any, ...]  # of `Size`
+
+# What varies from slice to slice: its length, and whether it is the first or the last (1) or not (0).
+LENGTH, FIRST, LAST = sympy.symbols("slice_length slice_is_first slice_is_last", integer=True)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Dimension `dim` is `outer` x the axis x `inner`, as `batch * tokens` holds the tokens.
+
+    The tensor may lack some positions at either end of the axis, as shifted logits do.
+    """
+
+    dim: int
+    outer: Any = 1
+    inner: Any = 1
+    skip: int = 0
+    trim: int = 0
+
+    @property
+    def extent(self) -> Size:
+        """How many positions of one slice the tensor has."""
+        return LENGTH - self.skip * FIRST - self.trim * LAST
+
+    def length_in(self, shape: Shape) -> Size | None:
+        own = quotient(shape[self.dim], self.outer * self.inner)
+        return None if own is None else own + self.skip + self.trim
+
+    def sliced(self, shape: Shape) -> Shape:
+        return *shape[: self.dim], self.outer * self.extent * self.inner, *shape[self.dim + 1 :]
+
+    def unfolded(self, shape: Shape) -> Shape:
+        """The shape of a view of one slice, which cannot merge `outer` with the axis."""
+        if self.outer == 1:
+            return self.sliced(shape)
+        return *shape[: self.dim], self.outer, self.extent * self.inner, *shape[self.dim + 1 :]
+
+
+def quotient(size: Any, factor: Any) -> Any:
+    """None unless the division is exact for every value of the symbols."""
+    if isinstance(size, int) and isinstance(factor, int):
+        return size // factor if factor and not size % factor else None
+    ratio = sympy.cancel(sympy.sympify(size) / factor)
+    if sympy.fraction(sympy.together(ratio))[1] != 1:
+        return None
+    return int(ratio) if ratio.is_number else ratio
+
+
+def difference(first: Any, second: Any) -> int | None:
+    """None unless it is a constant."""
+    gap = first - second
+    gap = gap if isinstance(gap, int) else sympy.expand(gap)
+    return int(gap) if isinstance(gap, int) or gap.is_number else None
+
+
+def shape_of(value: Any) -> Shape:
+    """Of a tensor or its node. An absent result has none."""
+    tensor = value.meta["val"] if isinstance(value, fx.Node) else value
+    return tuple(map(aot.expression, tensor.shape)) if isinstance(tensor, torch.Tensor) else ()
+
+
+def operands_of(op: fx.Node) -> list[fx.Node]:
+    """An op's tensor arguments, in order and with repeats."""
+    found: list[fx.Node] = []
+    fx.node.map_arg((op.args, op.kwargs), found.append)
+    return [arg for arg in found if isinstance(arg.meta.get("val"), torch.Tensor)]
+
+
+def values_of(op: fx.Node) -> list[Any]:
+    return list(op.meta["val"]) if nodes.is_tuple(op) else [op.meta["val"]]

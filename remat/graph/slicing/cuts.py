@@ -1,0 +1,75 @@
+"""The ways to cut a loop into slices, with the memory and time of each."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch import fx
+
+from remat._torch import aot
+from remat.graph import costs, nodes
+from remat.graph.compiler import Compiler
+from remat.graph.origins import Origin
+from remat.graph.slicing.axis import FIRST, LAST, LENGTH
+from remat.graph.slicing.body import product_bytes, products, trace_body
+from remat.graph.slicing.loop import Loop, Slice, bind, decode
+from remat.graph.step import Step
+from remat.plan.problem import Cut
+from remat.plan.simulate import simulate
+
+_ALWAYS, _MOST = 64, 1024  # slices: more than the first are allowed only while they cost little
+_SECONDS_PER_PORT = 2e-5  # of Python, in each slice
+
+
+def cuts_of(node: fx.Node, compiler: Compiler) -> tuple[Cut, ...]:
+    """From the fewest slices to the most."""
+    loop, sizes = loop_of(node)
+    length = bind(loop.length, dict(zip(loop.symbols, sizes, strict=True)))
+    cuts: list[Cut] = []
+    for longest in _lengths(length, least=2 * loop.margin + 2 if loop.margin else 1):
+        count = -(-length // longest)
+        peak, seconds = zip(
+            *(_simulate(loop, each, compiler) for each in kinds_of_slice(loop, sizes, longest)),
+            strict=True,
+        )
+        cut = Cut(count, longest, max(peak), count * max(seconds))
+        if count > _ALWAYS and cut.cost > 2 * cuts[0].cost:
+            break
+        cuts.append(cut)
+    return tuple(cuts)
+
+
+def loop_of(node: fx.Node) -> tuple[Loop, list[int]]:
+    """With the sizes that it is planned for."""
+    sizes = [aot.concrete(size.meta["val"]) for size in aot.argument(node, "sizes")]
+    return decode(aot.argument(node, "description")), sizes
+
+
+def kinds_of_slice(loop: Loop, sizes: list[int], longest: int) -> list[Slice]:
+    """The longest of those at each end of the axis, and of those between."""
+    slices = sorted(loop.slices(sizes, longest), key=lambda each: each.values[LENGTH])
+    return list({(each.values[FIRST], each.values[LAST]): each for each in slices}.values())
+
+
+def _lengths(length: int, least: int) -> Iterator[int]:
+    halves = (-(-length // 2**power) for power in range(1, _MOST.bit_length()))
+    yield from dict.fromkeys(max(each, least) for each in halves)
+
+
+def _simulate(loop: Loop, each: Slice, compiler: Compiler) -> tuple[int, float]:
+    with aot.faking(aot.FakeTensorMode()):
+        body = trace_body(loop, each.values)
+        added = list(products(loop, body.graph))
+    step = Step(body.graph, defaultdict(Origin), len(loop.outputs), set(body.graph.nodes), set())
+    problem = compiler.lower(step).problem
+    memory = simulate(problem, tuple(range(len(problem.ops)))).memory
+    peak = max(*memory, memory[-1] + max(map(product_bytes, added), default=0))
+
+    seconds = sum(op.cost for op in problem.ops)
+    seconds += sum(costs.seconds([p], [*p.all_input_nodes, p], step.device) for p in added)
+    parts = (
+        step.outputs[loop.outputs.index(r.parts[0])] for r in loop.results if len(r.parts) == 1
+    )
+    seconds += 2 * sum(map(nodes.nbytes, parts)) / costs.rates_of(step.device).bandwidth
+    return peak, seconds + _SECONDS_PER_PORT * (len(loop.operands) + len(loop.results))
