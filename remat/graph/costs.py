@@ -29,13 +29,26 @@ class Rates:
     bandwidth: float  # bytes
     elements: float  # simple operations in a pointwise kernel
     draws: float  # random numbers
+    fused_draws: float  # uniform ones, in generated code
     launch: float  # seconds per kernel
 
 
 # Two x86 cores with AVX2, from timings of single kernels.
-_CPU = Rates(9e10, 1.7e11, 5e10, 1, bandwidth=2.5e10, elements=3e10, draws=1.7e8, launch=5e-6)
+_CPU = Rates(
+    9e10,
+    1.7e11,
+    5e10,
+    1,
+    bandwidth=2.5e10,
+    elements=3e10,
+    draws=1.7e8,
+    fused_draws=6e8,
+    launch=5e-6,
+)
 # A data-centre GPU, from data sheets.
-_GPU = Rates(5e13, 5e13, 5e12, 8, bandwidth=2e12, elements=2e13, draws=4e11, launch=5e-6)
+_GPU = Rates(
+    5e13, 5e13, 5e12, 8, bandwidth=2e12, elements=2e13, draws=4e11, fused_draws=4e11, launch=5e-6
+)
 
 _MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten._int_mm}
 # In simple operations per element.
@@ -74,7 +87,7 @@ def _compute_seconds(node: fx.Node, rates: Rates, device: torch.device) -> float
     if count := flops(node):
         return count / _flop_rate(node, rates) / (rates.half_speedup if _itemsize(node) <= 2 else 1)
     if nodes.is_random(node) or nodes.op_name(node) in nodes.SEEDED:
-        return nodes.numel(node) / rates.draws
+        return nodes.numel(node) / (rates.fused_draws if "rand" in node.args else rates.draws)
     if isinstance(node.target, OpOverload) and not is_builtin(node.target):
         # Nothing is known of it, but people write their own ops for heavy work.
         return 100 * _extent(node) / rates.elements

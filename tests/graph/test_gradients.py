@@ -249,3 +249,14 @@ def test_inductor_reads_a_draw_from_pythons_random():
     random.seed(0)
     actual = compiled(torch.ones(1, requires_grad=True)).item()
     assert actual == pytest.approx(random.Random(0).uniform(1, 2))
+
+
+def test_inductors_random_numbers_are_the_same_as_without_remat():
+    def noisy(x):
+        return x * torch.rand_like(x)
+
+    x, draws = torch.ones(37, 29, requires_grad=True), []
+    for backend in ("inductor", remat.remat_backend()):
+        torch.manual_seed(2)
+        draws.append(torch.compile(noisy, backend=backend)(x))
+    assert torch.equal(*draws)

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from remat.plan.allot import Allotment, Moment, Span, Trace, Usage
+from remat.plan.forms import unbudgeted
 from remat.plan.parts import Lean, ladder, lean, usage_of, within
-from remat.plan.search import fastest
 from remat.plan.simulate import check
 from tests.plan.problems import random_step
 
@@ -57,11 +57,12 @@ def test_no_moment_goes_over_the_limit_or_further_over_it(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_each_rung_of_a_ladder_keeps_to_its_limits(seed):
     problem = random_step(seed, 12)
-    leanest = usage_of(problem, lean(problem, Lean()))
-    assert leanest.saved < usage_of(problem, fastest(problem)).saved
-    rungs = ladder(problem, leanest)
+    leanest = usage_of(lean([problem], Lean()))
+    top = usage_of(unbudgeted([problem]))
+    assert leanest.saved < top.saved
+    rungs = ladder([problem], top, leanest)
     assert len(rungs) > 2
     for target, usage in rungs.items():
         if target is not None:
-            assert check(problem, within(problem, target)).peak <= target.peak
+            assert check(problem, within([problem], target).schedule).peak <= target.peak
             assert usage.saved <= target.saved

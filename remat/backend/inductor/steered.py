@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from remat._torch import inductor
+from remat._torch import inductor, philox
 from remat.backend.inductor import steer, store
 from remat.backend.inductor.audit import Footprint, Holdings, watch
 
@@ -40,13 +40,16 @@ def compile_steered(
 
     key = f"{store.source_digest()} {holdings} {threshold} {sizes} {builds}"
     theirs = inductor.get_custom_graph_passes(inductor.config.post_grad_custom_pre_pass)
-    with inductor.config.patch(
-        custom_partitioner_fn=None,  # graphs that come out equal share a cache entry
-        post_grad_custom_pre_pass=[*theirs, steer.Hook(steer.store_far_reaching_values, key)],
-        _pre_fusion_custom_pass=steer.Hook(steer.fuse_only_nearby, key),
-        _post_fusion_custom_pass=steer.Hook(audit, key),
-        reorder_for_peak_memory=False,
-        graph_partition=False,
+    with (
+        philox.vectorised(),
+        inductor.config.patch(
+            custom_partitioner_fn=None,  # graphs that come out equal share a cache entry
+            post_grad_custom_pre_pass=[*theirs, steer.Hook(steer.store_far_reaching_values, key)],
+            _pre_fusion_custom_pass=steer.Hook(steer.fuse_only_nearby, key),
+            _post_fusion_custom_pass=steer.Hook(audit, key),
+            reorder_for_peak_memory=False,
+            graph_partition=False,
+        ),
     ):
         compiled = inductor.compile_fx_inner(gm, inputs, **options)
     # A graph with no op in it is not compiled at all.

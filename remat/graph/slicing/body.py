@@ -45,8 +45,8 @@ def trace_body(loop: Loop, values: Values) -> fx.GraphModule:
 
     for instruction in loop.body:
         op, (args, kwargs) = instruction.op, tree_map(resolve, instruction.arguments)
-        is_reshape = op is aten.reshape.default
-        made.append(_reshape(graph, *args) if is_reshape else call(graph, op, *args, **kwargs))
+        write = _MAY_COPY.get(op)
+        made.append(write(graph, *args) if write else call(graph, op, *args, **kwargs))
     graph.output([made[ref.number] for ref in loop.outputs])
     return aot.LazyGraphModule({}, graph)
 
@@ -89,5 +89,14 @@ def _reshape(graph: fx.Graph, source: fx.Node, size: list[Any]) -> fx.Node:
     value = source.meta["val"]
     reshaped = value.reshape(tree_map_only(fx.Node, lambda arg: arg.meta["val"], list(size)))
     if storage_id(reshaped) != storage_id(value):
-        source = call(graph, aten.clone.default, source, memory_format=torch.contiguous_format)
+        source = _contiguous(graph, source)
     return call(graph, aten.view.default, source, size)
+
+
+def _contiguous(graph: fx.Graph, source: fx.Node) -> fx.Node:
+    if source.meta["val"].is_contiguous():
+        return source
+    return call(graph, aten.clone.default, source, memory_format=torch.contiguous_format)
+
+
+_MAY_COPY: dict[Any, Any] = {aten.reshape.default: _reshape, aten.contiguous.default: _contiguous}

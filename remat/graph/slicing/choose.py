@@ -63,7 +63,7 @@ def _runs(draft: Draft, width: int) -> Iterator[Run]:
     decompose(draft, width // 2)
     tried: set[fx.Node] = set()
     for seed in [seed for seed in _seeds(draft.step) if nodes.numel(seed) == width]:
-        if op_of(seed) in tried or not seed.users:
+        if not seed.users or op_of(seed) in tried:
             continue
         options = list(_options(draft, seed))
         useful = [option for option in options if option.hides(width)]

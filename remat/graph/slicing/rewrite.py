@@ -15,7 +15,7 @@ from remat.graph import nodes
 from remat.graph.origins import Origin
 from remat.graph.slicing.axis import FIRST, LAST, LENGTH, Axis, shape_of
 from remat.graph.slicing.loop import Instruction, Loop, Port, Ref
-from remat.graph.slicing.rules import RESHAPES, name_of, sliced_arguments
+from remat.graph.slicing.rules import RESHAPES, ignores_strides, name_of, sliced_arguments
 from remat.graph.slicing.runs import Run, Stage, index_of, is_free, op_of, results_of
 from remat.plan.problem import Ban
 from remat.policy.answers import CheckpointPolicy
@@ -124,7 +124,8 @@ class _Writer:
         def convert_argument(arg: fx.Node) -> Any:
             if not isinstance(arg.meta["val"], torch.Tensor):
                 return aot.expression(arg.meta["val"])
-            return self._operands.get(next(operands)) or self._made[arg]
+            ref = self._operands.get(next(operands)) or self._made[arg]
+            return self._add(aten.contiguous.default, ref) if ignores_strides(op) else ref
 
         args, kwargs = fx.node.map_arg((op.args, op.kwargs), convert_argument)
         return [list(arg) if isinstance(arg, list) else arg for arg in args], dict(kwargs)

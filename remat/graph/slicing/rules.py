@@ -67,6 +67,15 @@ def way_through(op: fx.Node, place: int, axis: Axis) -> Way | None:
     return axes and Way(tuple(axes[: len(operands)]), tuple(axes[len(operands) :]))  # type: ignore[return-value]
 
 
+def ignores_strides(op: fx.Node) -> bool:
+    """These kernels take some operands, such as saved statistics, to be contiguous."""
+    return name_of(op) in (
+        "native_layer_norm_backward",
+        "native_group_norm_backward",
+        "native_group_norm",
+    )
+
+
 def sliced_arguments(op: fx.Node, way: Way) -> dict[str, Any]:
     """The arguments that are different for one slice, by name. All of `RESHAPES` take a `size`."""
     name, axis = name_of(op), way.results[0]

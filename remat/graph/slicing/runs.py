@@ -115,7 +115,7 @@ class Run:
             homes |= {
                 op: (backward, levels[op]) for op in span if op in self.ways and not is_free(op)
             }
-        whole, stages = self.escaping(), []
+        whole, stages = self.escaping() | self._compared(homes), []
         for home in sorted(set(homes.values()), reverse=True):
             if results := sorted(tensor for tensor in whole if homes[op_of(tensor)] == home):
                 stages.append(Stage(*home, results))
@@ -168,6 +168,20 @@ class Run:
             or (nodes.is_view(user) and any(map(self._escapes, results_of(user))))
             for user in tensor.users
         )
+
+    def _compared(self, homes: dict[fx.Node, tuple[bool, int]]) -> dict[fx.Node, None]:
+        """What a later loop tests for equality, as `amax`'s backward does to find the maximum.
+
+        Other slices may round differently, so it cannot be computed again.
+        """
+        tests = (op for op in homes if name_of(op) in ("eq", "ne") and len(operands_of(op)) == 2)
+        return {
+            tensor: None
+            for op in tests
+            for tensor in map(nodes.base_of, operands_of(op))
+            if tensor.meta["val"].is_floating_point()
+            if homes.get(op_of(tensor), homes[op]) != homes[op]
+        }
 
     def _levels(self, span: list[fx.Node]) -> tuple[dict[fx.Node, int], dict[fx.Node, int]]:
         """The first loop that can compute each op, and the number after which each node is whole."""
