@@ -15,7 +15,7 @@ from remat.eager.switches import (
     set_checkpoint_early_stop,
 )
 from remat.eager.traced import create_selective_checkpoint_contexts
-from remat.errors import BudgetError, CheckpointError, PolicyError, RematError
+from remat.errors import BudgetError, CheckpointError, OffloadError, PolicyError, RematError
 from remat.policy.answers import CheckpointPolicy, SelectiveCheckpointContext
 from remat.policy.naming import checkpoint_name
 
@@ -28,6 +28,7 @@ __all__ = [
     "CheckpointStrategy",
     "GraphExecGroup",
     "MemoryStats",
+    "OffloadError",
     "PolicyError",
     "RematError",
     "SelectiveCheckpointContext",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from remat.offload.files import checked_folder
 from remat.plan.budget import Fit, parse_budget
 from remat.policy.answers import PolicyLike, as_policy
 
@@ -24,6 +25,7 @@ def remat_backend(
     offload_dir: str | os.PathLike[str] | None = None,
     model: nn.Module | None = None,
     measure_costs: bool = False,
+    cpu_offload: bool = False,
 ) -> Backend:
     """A backend for `torch.compile` that gives the fastest backward pass within a memory budget.
 
@@ -35,24 +37,29 @@ def remat_backend(
         compiler: "inductor", or "aten" to run PyTorch's own kernels without generating code.
         slicing: Whether to compute wide tensors, such as logits, a slice at a time where the budget
             gains by it. That reorders floating-point sums.
-        offload_dir: Reserved; must be None.
+        offload_dir: A folder for offloaded tensors. With it, the planner may offload to meet the budget.
         model: The root that module paths start from, when only a part of it is compiled.
         measure_costs: Whether to time each library kernel on this device, in place of estimating it.
+        cpu_offload: Whether the planner may offload an accelerator's tensors to the host's memory.
     """
     from remat.backend.backend import Backend
     from remat.backend.request import Options
     from remat.backend.step.graph import COMPILERS
+    from remat.graph.offload import Allowance
 
     if not isinstance(compiler, str) or compiler not in COMPILERS:
         raise ValueError(f'compiler={compiler!r} is unknown. Pass "inductor" or "aten".')
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    for name, flag in (("slicing", slicing), ("measure_costs", measure_costs)):
+    for name, flag in (
+        ("slicing", slicing),
+        ("measure_costs", measure_costs),
+        ("cpu_offload", cpu_offload),
+    ):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
-    if offload_dir is not None:
-        raise ValueError("offload_dir is not supported yet. Leave it out.")
-    options = Options(measure_costs, slicing)
+    folder = checked_folder(offload_dir)
+    options = Options(measure_costs, slicing, Allowance(folder, cpu_offload or bool(folder)))
     return Backend(as_policy(policy), parse_budget(budget), compiler, model, options)
 
 

@@ -25,5 +25,9 @@ class CheckpointError(RematError, torch.utils.checkpoint.CheckpointError):
     """A checkpointed region cannot be replayed as it ran in forward."""
 
 
+class OffloadError(RematError):
+    """An offloaded tensor could not be written or read back."""
+
+
 class AnswerTypeError(TypeError):
     """A policy returned junk. Its own class tells it from a bug inside the compiler."""

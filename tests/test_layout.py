@@ -12,9 +12,10 @@ MAY_IMPORT = {
     "_torch": set(),
     "plan": set(),
     "policy": {"_torch", "errors"},
+    "offload": {"errors"},
     "report": {"_torch", "plan"},
-    "eager": {"_torch", "devices", "errors", "plan", "policy"},
-    "graph": {"_torch", "errors", "plan", "policy", "report"},
+    "eager": {"_torch", "devices", "errors", "offload", "plan", "policy"},
+    "graph": {"_torch", "errors", "offload", "plan", "policy", "report"},
     "backend": {"_torch", "devices", "errors", "plan", "policy", "report", "graph"},
 }
 

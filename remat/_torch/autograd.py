@@ -130,6 +130,19 @@ def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
         return tensor.detach().as_strided(*layout) if layout else tensor.detach()
 
 
+def version_witness(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that shares the version of this one, and none of its memory."""
+    witness = detach(tensor)
+    witness.data = tensor.new_empty(0)
+    return witness
+
+
+def with_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+    return tensor
+
+
 def without_history(tensor: torch.Tensor) -> torch.Tensor:
     """`detach`, without the trip through a dispatch mode where that can be spared."""
     if type(tensor) is torch.nn.Parameter or not tensor.requires_grad:

@@ -25,6 +25,7 @@ class Region:
     policy: Policy | None
     depth: int  # of the module stack at its call
     owner_type: type | None  # of the module that its paths start from
+    folder: str | None  # as `Origin.folder`
 
 
 def dissolve_regions(gm: fx.GraphModule) -> dict[fx.Node, tuple[Region, ...]]:
@@ -43,10 +44,12 @@ def dissolve_regions(gm: fx.GraphModule) -> dict[fx.Node, tuple[Region, ...]]:
             context_fn = dynamo.context_fn_of(body)
             selection = context_fn and context_fn()[0]
             policy = getattr(selection, "policy_fn", None)
-            if context_fn and policy is None:
+            folder = getattr(selection, "folder", None)
+            if context_fn and policy is None and folder is None:
                 continue  # contexts that are not a policy stay with PyTorch, whose tags are honoured
             depth = len(node.meta.get("nn_module_stack") or ())
-            region = Region(next(numbers), policy, depth, getattr(selection, "owner_type", None))
+            owner_type = getattr(selection, "owner_type", None)
+            region = Region(next(numbers), policy, depth, owner_type, folder)
             around, operands = (*around, region), node.args[1:]
         copies = _inline(gm, node, body, operands)
         regions.update(dict.fromkeys(copies, around))

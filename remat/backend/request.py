@@ -9,6 +9,7 @@ from torch import fx
 
 from remat._torch import dynamo
 from remat.graph.compiler import Compiler
+from remat.graph.offload import Allowance
 from remat.graph.origins import Origins, Site
 from remat.graph.partition import Plan, Planner, Target
 from remat.graph.timings import Timings
@@ -24,6 +25,7 @@ class Options:
 
     measure_costs: bool = False
     slicing: bool = False
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Request:
     def planner(
         self, joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int, compiler: Compiler
     ) -> Planner:
+        compiler = replace(compiler, allowance=self.options.allowance)
         if self.options.measure_costs:
             compiler = replace(compiler, timings=Timings(cache_folder()))
         return Planner(joint, origins, num_fwd_outputs, compiler, slicing=self.options.slicing)

@@ -68,6 +68,7 @@ class Survey:
                 source=source_line(node),
                 region=around[0].number if around else None,
                 answer=CheckpointPolicy.PREFER_RECOMPUTE if around else None,
+                folder=next((r.folder for r in reversed(around) if r.folder is not None), None),
             )
         self.may_need_gradients = _may_need_gradients(gm)
         regional = (region.policy for around in self._regions.values() for region in around)

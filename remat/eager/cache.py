@@ -11,6 +11,7 @@ from torch import nn
 
 from remat._torch import autograd, storage_id
 from remat.eager.ambient import Reading
+from remat.eager.offload import Away, Sender
 
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]
 
@@ -41,18 +42,61 @@ class Kept:
         return tensor.clone() if self._rewritten else autograd.detach(tensor)
 
 
+class Offloaded:
+    """One tensor of an offloaded op. It is sent only once a replay turns out to need it."""
+
+    def __init__(self, tensor: torch.Tensor, sender: Sender) -> None:
+        self._sender, self.storage = sender, storage_id(tensor)
+        self._blank = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        self._offset = tensor.storage_offset()
+        self.away: Away | None = None
+        self._rewritten = False
+
+    def send(self, alias: torch.Tensor) -> None:
+        """`alias` has the tensor's storage."""
+        if self.away is None and alias.dtype == self._blank[2]:
+            with autograd.Unobserved():
+                whole = autograd.detach(alias, (*self._blank[:2], self._offset))
+            self.away = self._sender.send(whole)
+
+    def store(self) -> None:
+        pass
+
+    def copy_before_write(self) -> None:
+        self._rewritten = True
+
+    def is_intact(self) -> bool:
+        return self.away is None or self._rewritten or self.away.is_intact()
+
+    def take(self) -> torch.Tensor:
+        shape, strides, dtype, device = self._blank
+        if self.away is None:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        tensor = self.away.take()
+        return tensor.clone() if self._rewritten else tensor
+
+
 class Entry:
     """The result of a saved op."""
 
-    def __init__(self, result: Any, hooks: Hooks | None, generators: Reading | None) -> None:
+    def __init__(
+        self,
+        result: Any,
+        keep: Callable[[torch.Tensor], Kept | Offloaded],
+        generators: Reading | None,
+    ) -> None:
         self.generators = generators  # after a random op: skipping it must still advance them
-        self._result = _map(torch.Tensor, lambda tensor: Kept(tensor, hooks), result)
-        self.kept: list[Kept] = only(Kept, self._result)
+        self._result = _map(torch.Tensor, keep, result)
+        self.kept: list[Kept | Offloaded] = only((Kept, Offloaded), self._result)
+
+    @property
+    def has_blanks(self) -> bool:
+        return any(isinstance(kept, Offloaded) and kept.away is None for kept in self.kept)
 
     def take(self) -> Any:
         if self.generators is not None:
             self.generators.restore()
-        return _map(Kept, Kept.take, self._result)
+        return _map((Kept, Offloaded), lambda kept: kept.take(), self._result)
 
 
 @dataclass(eq=False)
@@ -78,12 +122,26 @@ class Cache:
     warn_of_hooks: bool = False
     entries: dict[Any, Entry] = field(default_factory=dict)
     unneeded: dict[Any, tuple[Any, ...]] = field(default_factory=dict)
+    sender: Sender = field(default_factory=Sender)
+    offloads: bool = False  # whether any op has been
+    sees_saves: bool = False  # whether `autograd_saved` is called, as it is in remat's own regions
+    may_leave_blank: bool = False  # an offloaded tensor that no op of the replay reads
+    needs_every_op: bool = False  # because a name has undone the answer for an op that reads one
     _calls: list[Call] = field(default_factory=list)
     _makers: dict[int | None, Call] = field(default_factory=dict)  # by storage
     _progress: int = 0
 
     def maker_of(self, tensor: torch.Tensor) -> Call | None:
         return self._makers.get(storage_id(tensor))
+
+    def need(self, tensors: Iterable[torch.Tensor]) -> None:
+        """A replay will read these, so any that are offloaded have to be sent."""
+        for tensor in tensors:
+            maker = self.maker_of(tensor)
+            entry = self.entries.get(maker.key) if maker else None
+            for kept in entry.kept if entry else ():
+                if isinstance(kept, Offloaded) and kept.storage == storage_id(tensor):
+                    kept.send(tensor)
 
     def record(
         self, key: Any, inputs: Iterable[torch.Tensor], outputs: Iterable[torch.Tensor]
@@ -99,12 +157,15 @@ class Cache:
     def autograd_saved(self, tensor: torch.Tensor) -> Any:
         """Returns the policy's answer for the op that made it."""
         self._progress += 1
+        if self.offloads:
+            self.need([tensor])
         if maker := self.maker_of(tensor):
             maker.needed = True
         return maker and maker.answer
 
     def prune(self, *, leave_out: bool) -> None:
         """For a replay that stops at the last saved tensor, drop what it will not reach or read."""
+        self.may_leave_blank = leave_out = leave_out and not self.needs_every_op
         for call in reversed(self._calls):
             if call.progress == self._progress:
                 self.entries.pop(call.key, None)
@@ -118,7 +179,7 @@ class Cache:
         self._calls, self._makers = [], {}
 
 
-def only(kind: type, tree: Any) -> list[Any]:
+def only(kind: Any, tree: Any) -> list[Any]:
     """Ops return nothing but tuples and lists, which this walks faster than a pytree."""
     if isinstance(tree, kind):
         return [tree]
@@ -129,7 +190,7 @@ def only(kind: type, tree: Any) -> list[Any]:
     )
 
 
-def _map(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+def _map(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, kind):
         return function(tree)
     if isinstance(tree, (tuple, list)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,12 @@ import torch.utils.checkpoint as stock
 
 from remat._torch import autograd
 from remat.eager.evidence import Check
+from remat.eager.offload import HOST, Sender
 from remat.eager.region import Options, Region, unpack
 from remat.eager.selective import Selection, selective_contexts
 from remat.eager.switches import local
 from remat.eager.traced import trace_region
+from remat.offload.files import checked_folder
 from remat.policy.answers import PolicyLike, as_policy
 from remat.policy.modules import call_with, owner_of
 from remat.policy.source import user_line
@@ -36,6 +39,7 @@ def checkpoint(
     early_stop: bool | None = None,
     respect_saved_tensors_hooks: bool | None = None,
     policy: PolicyLike = None,
+    offload_dir: str | os.PathLike[str] | None = None,
     **kwargs: Any,
 ) -> Any:
     """Call `function(*args, **kwargs)`, and recompute its activations in backward.
@@ -52,6 +56,7 @@ def checkpoint(
         early_stop: Whether the replay ends at the last saved tensor. By default it does.
         respect_saved_tensors_hooks: Whether what a policy saves goes through the caller's hooks.
         policy: Which ops to save after all: `policy(ctx, op, *args, **kwargs)`, or a list of ops.
+        offload_dir: A folder for what the policy offloads, and for the region's inputs.
     """
     if context_fn is stock.noop_context_fn:
         context_fn = None
@@ -64,15 +69,17 @@ def checkpoint(
         "early_stop": early_stop,
         "respect_saved_tensors_hooks": respect_saved_tensors_hooks,
         "policy": policy,
+        "offload_dir": offload_dir,
     }
     _validate(function, args, kwargs, settings)
     if function is None:
         as_policy(policy)
+        _folder(offload_dir)
         return functools.partial(_decorate, settings)
     if torch.compiler.is_dynamo_compiling():
         if not torch.is_grad_enabled():
             return function(*args, **kwargs)
-        return trace_region(function, args, kwargs, policy, context_fn)
+        return trace_region(function, args, kwargs, policy, context_fn, offload_dir)
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     if autograd.dynamo_is_watching():
@@ -131,7 +138,9 @@ def _run(
     early_stop: bool | None,
     respect_saved_tensors_hooks: bool | None,
     policy: PolicyLike,
+    offload_dir: Any,
 ) -> Any:
+    folder = _folder(offload_dir)
     if function is call_with:
         function, args, kwargs = args
     if not autograd.can_hook_saved_tensors():
@@ -148,17 +157,24 @@ def _run(
         check="metadata" if check == "samples" and not preserve_rng_state else check,
         debug=_first_given(local.debug, stock_debug, debug),
         early_stop=_first_given(early_stop, local.early_stop, stock_early_stop, not use_reentrant),
+        offloads_inputs=folder is not None,
     )
     forward, replay = _contexts(policy, context_fn)
     if not isinstance(forward, Selection):
-        return Region(function, args, kwargs, options, replay).forward(args, kwargs, forward)
+        region = Region(function, args, kwargs, options, replay, Sender(folder))
+        return region.forward(args, kwargs, forward)
 
     cache, hooks = forward.cache, autograd.active_hooks()
-    cache.root = owner_of(function, args)
+    cache.root, cache.sender.folder, cache.sees_saves = owner_of(function, args), folder, True
     cache.hooks = hooks if respect_saved_tensors_hooks else None
     if respect_saved_tensors_hooks is None and hooks is not None:
         cache.warn_of_hooks = hooks[1] is not unpack and not local.recomputing
-    return Region(function, args, kwargs, options, replay, cache).forward(args, kwargs, forward)
+    region = Region(function, args, kwargs, options, replay, cache.sender, cache)
+    return region.forward(args, kwargs, forward)
+
+
+def _folder(offload_dir: Any) -> str | None:
+    return "" if offload_dir is HOST else checked_folder(offload_dir)
 
 
 def _contexts(policy: PolicyLike, context_fn: Callable[[], Any] | None) -> tuple[Any, Any]:

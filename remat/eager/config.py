@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,9 @@ from remat.devices import allocated_bytes, capacity_bytes, device_of
 from remat.eager.arguments import positive_int
 from remat.eager.blocks import find_blocks
 from remat.eager.checkpoint import checkpoint
+from remat.eager.offload import HOST
 from remat.eager.strategy import CheckpointStrategy
+from remat.offload.files import checked_folder
 from remat.policy.modules import call_with
 
 
@@ -22,16 +25,20 @@ from remat.policy.modules import call_with
 class CheckpointConfig:
     """The layers that are recomputed: those that `strategy` picks, and `checkpoint_layers`.
 
-    `cpu_offload` is recorded, but tensors stay where they are until offloading is supported.
+    With `cpu_offload` their inputs wait in the host's memory, and with `offload_dir` in that folder.
     """
 
     strategy: CheckpointStrategy = field(default_factory=lambda: CheckpointStrategy.uniform(2))
     checkpoint_layers: list[int] = field(default_factory=list)
     cpu_offload: bool = False
+    offload_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.strategy, CheckpointStrategy):
             raise TypeError(f"strategy must be a CheckpointStrategy, not {self.strategy!r}")
+        if not isinstance(self.cpu_offload, bool):
+            raise TypeError(f"cpu_offload must be True or False, not {self.cpu_offload!r}")
+        self.offload_dir = checked_folder(self.offload_dir)
         layers = self.checkpoint_layers
         self.checkpoint_layers = [positive_int("a layer index", layer, least=0) for layer in layers]
 
@@ -66,12 +73,17 @@ class CheckpointConfig:
             )
         for layer in layers:
             _unwrap(layer)
-        wrappers = []
+        wrappers, tier = (
+            [],
+            checked_folder(self.offload_dir) or (HOST if self.cpu_offload else None),
+        )
         for index, layer in enumerate(layers):
             if self.should_checkpoint(index, usage=1.0) and not _is_wrapped(layer):
                 always = self.should_checkpoint(index)
                 threshold = None if always else self.strategy.parameter
-                wrapper = functools.partial(_forward, layer, vars(layer).get("forward"), threshold)
+                wrapper = functools.partial(
+                    _forward, layer, vars(layer).get("forward"), threshold, tier
+                )
                 layer.forward = wrapper
                 wrappers.append(wrapper)
         return Handle(wrappers)
@@ -94,6 +106,7 @@ def _forward(
     layer: nn.Module,
     own_forward: Callable[..., Any] | None,
     threshold: float | None,
+    tier: Any,
     /,
     *args: Any,
     **kwargs: Any,
@@ -104,7 +117,7 @@ def _forward(
         device = device_of(args)
         if allocated_bytes(device) <= threshold * capacity_bytes(device):
             return forward(*args, **kwargs)
-    return checkpoint(call_with, forward, args, kwargs)
+    return checkpoint(call_with, forward, args, kwargs, offload_dir=tier)
 
 
 def _is_wrapped(layer: nn.Module) -> bool:

@@ -17,8 +17,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from remat._torch import autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
 from remat.eager import ambient
 from remat.eager.cache import Cache
+from remat.eager.direct import Direct
 from remat.eager.evidence import Check, Difference, Evidence
 from remat.eager.modes import Watch
+from remat.eager.offload import Sender
 from remat.eager.state import State, Watched
 from remat.eager.switches import local, setting
 from remat.eager.tail import Tail
@@ -35,6 +37,7 @@ class Options:
     check: Check
     debug: bool
     early_stop: bool
+    offloads_inputs: bool = False
 
 
 class Ticket:
@@ -98,18 +101,21 @@ class Region:
         kwargs: Any,
         options: Options,
         replay: Context,
+        sender: Sender,
         cache: Cache | None = None,
     ) -> None:
         self._function, self._options, self._replay_context = function, options, replay
         self._cache, self._line = cache, user_line()
         leaves, self._structure = tree_flatten((args, kwargs))
-        tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        tensors = _distinct_tensors(leaves)
         positions = {key: _Input(i) for i, key in enumerate(tensors)}
         self._leaves = [positions.get(id(leaf), leaf) for leaf in leaves]
         others = [leaf for leaf in leaves if id(leaf) not in tensors]
         self._state = State(function, list(tensors.values()), others)
-        _pass_back_outputs(tensors.values())
-        self._inputs = [(autograd.save_input(t), t.requires_grad) for t in tensors.values()]
+        self._direct = Direct(sender, tensors.values())
+        if not options.offloads_inputs:
+            _pass_back_outputs(tensors.values())
+        self._save_inputs(tensors.values(), offload=options.offloads_inputs)
 
         devices = self._state.devices
         generators = ambient.default_generators(devices) + ambient.host_generators()
@@ -135,6 +141,9 @@ class Region:
         if not self._finished:
             raise CheckpointError("context_fn's forward context swallowed an exception")
         self._state.settle()
+        if self._cache is not None and self._cache.offloads and not self._options.offloads_inputs:
+            self._save_inputs(_distinct_tensors(tree_leaves((args, kwargs))).values(), offload=True)
+        self._direct.close()
         self._generators = self._generators.changed()
         local.last_region = weakref.ref(self)
         if self._cache is not None and self._options.early_stop:
@@ -143,6 +152,7 @@ class Region:
 
     def release(self, index: int) -> None:
         self._released.add(index)
+        self._direct.release(index)
         for tensors in list(self._replayed.values()):
             tensors.pop(index, None)
 
@@ -150,6 +160,9 @@ class Region:
         group, task = autograd.exec_group(), autograd.backward_id()
         key = task if group is None else weakref.ref(group)
         if index not in self._replayed.get(key, ()):
+            if (tensor := self._direct.take(index)) is not None:
+                self._state.note_backward()
+                return tensor
             tensors = self._checked_replay()
             if key == -1:  # someone is reading `grad_fn._saved_*`, outside any backward
                 return tensors[index]
@@ -171,7 +184,14 @@ class Region:
         self._evidence.add(tensor)
         answer = None if self._cache is None else self._cache.autograd_saved(tensor)
         self.tail.add(tensor, may_hold=answer is not CheckpointPolicy.MUST_RECOMPUTE)
+        if self._cache is not None:
+            is_own = self._cache.maker_of(tensor) is not None
+            self._direct.add(self._evidence.count - 1, tensor, answer, is_own=is_own)
         return Ticket(self, self._evidence.count - 1)
+
+    def _save_inputs(self, inputs: Iterable[torch.Tensor], *, offload: bool) -> None:
+        save = self._direct.save_input if offload else autograd.save_input
+        self._inputs = [(save(tensor), tensor.requires_grad) for tensor in inputs]
 
     def _checked_replay(self) -> list[torch.Tensor]:
         self._evidence.close()
@@ -179,10 +199,13 @@ class Region:
         stop = self._options.early_stop or not self._finished
         skips = self._cache.unneeded if self._cache is not None else {}
         tensors, difference = self._replay(stop=stop)
-        if difference and stop and self._finished and (difference.in_values or skips):
+        blanks = self._cache is not None and self._cache.may_leave_blank and self._cache.offloads
+        if difference and stop and self._finished and (difference.in_values or skips or blanks):
             # The last op may fill a tensor after saving it, or Python may read one that no op does.
             tensors.clear()
             skips.clear()
+            if self._cache is not None:
+                self._cache.may_leave_blank = False
             self._options = replace(self._options, early_stop=False)
             tensors, difference = self._replay(stop=False)
         if difference:
@@ -273,6 +296,10 @@ class _Input:
 @autograd.hidden_from_dynamo
 def unpack(ticket: Ticket) -> torch.Tensor:
     return ticket.region.fetch(ticket.index)
+
+
+def _distinct_tensors(leaves: Iterable[Any]) -> dict[int, torch.Tensor]:
+    return {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
 
 
 def _pass_back_outputs(inputs: Iterable[torch.Tensor]) -> None:

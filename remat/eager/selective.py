@@ -18,10 +18,11 @@ from remat._torch import (
     is_view_op,
 )
 from remat.eager.ambient import Reading, default_generators, generator_knob
-from remat.eager.cache import Cache, Call, Entry, only
+from remat.eager.cache import Cache, Call, Entry, Kept, Offloaded, only
 from remat.eager.modes import Mode
 from remat.eager.switches import local
 from remat.policy.answers import (
+    OFFLOADS,
     RUNS_ONCE,
     Answer,
     CheckpointPolicy,
@@ -33,7 +34,7 @@ from remat.policy.answers import (
 from remat.policy.modules import module_calls, paths_by_identity
 from remat.policy.naming import name_being_given
 from remat.policy.rules import warn_unmatched
-from remat.policy.safety import cannot_recompute, why_op_runs_once
+from remat.policy.safety import cannot_recompute, is_collective, why_op_runs_once
 from remat.policy.source import user_line
 
 
@@ -79,12 +80,15 @@ class Selection(_Selective):
         super().__init__(cache)
         self.policy_fn = policy
         self.owner_type: type | None = None  # read by remat's backend, like `policy_fn`
+        self.folder: str | None = None  # likewise: see `Origin.folder`
         self._decided: tuple[Any, Answer] | None = None
         self._paths: dict[int, dict[int, str]] = {}
 
     def __enter__(self) -> Any:
         self._outer, self._entered_from = local.selections, len(module_calls(sys._getframe(1)))
         local.selections = (*self._outer, self)
+        if self._outer and self.cache.sender.folder is None:
+            self.cache.sender.folder = self._outer[-1].cache.sender.folder
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -94,6 +98,7 @@ class Selection(_Selective):
             for entry in self.cache.entries.values():
                 for kept in entry.kept:
                     kept.store()
+            self.cache.sender.drain()
             warn_unmatched(self.policy_fn)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,7 +106,10 @@ class Selection(_Selective):
         if func in SAC_IGNORED_OPS or self not in local.selections:
             return func(*args, **kwargs)
         cache, written = self.cache, autograd.written_by(func, args, kwargs)
+        if written and cache.offloads:
+            cache.need(_tensors_in(args, kwargs))
         for tensor in written:
+            cache.sender.before_write(tensor)
             maker = cache.maker_of(tensor)
             entry = cache.entries.get(maker.key) if maker and not cache.allow_mutation else None
             for kept in entry.kept if entry else ():
@@ -112,7 +120,7 @@ class Selection(_Selective):
             if name_being_given() is not None:
                 self._rename(result, answer)
         elif written:
-            cache.record(None, _tensors_in(args, kwargs), written)
+            cache.record(None, _tensors_in(args, kwargs), written).answer = answer
         else:
             self._note(func, args, kwargs, result, answer)
         return result
@@ -153,12 +161,15 @@ class Selection(_Selective):
         if reason and answer is CheckpointPolicy.MUST_RECOMPUTE:
             raise cannot_recompute(op, user_line(), reason)
         tensors = only(torch.Tensor, result)
-        call = self.cache.record(self._key(op, args), _tensors_in(args, kwargs), tensors)
+        inputs, runs_once = _tensors_in(args, kwargs), bool(reason) or answer in RUNS_ONCE
+        if self.cache.offloads and not runs_once:
+            self.cache.need(inputs)
+        call = self.cache.record(self._key(op, args), inputs, tensors)
         call.answer = answer
         if not (reason or _draws(op)) and _is_plain(result):
             call.blank = result.shape, result.stride(), result.dtype, result.device
-        if reason or answer in RUNS_ONCE:
-            self._keep(call, result, _generators_after(op, kwargs, tensors))
+        if runs_once:
+            self._keep(call, op, result, _generators_after(op, kwargs, tensors))
 
     def _rename(self, alias: torch.Tensor, answer: Answer) -> None:
         """A name can stand in for an op only if the named tensor is all that the op left behind."""
@@ -166,21 +177,34 @@ class Selection(_Selective):
         if maker is None or maker.blank is None:
             return
         shape, strides, dtype, _ = maker.blank
-        if with_name(maker.answer, answer) not in RUNS_ONCE:
+        before, maker.answer = maker.answer, with_name(maker.answer, answer)
+        if maker.answer not in RUNS_ONCE:
             self.cache.entries.pop(maker.key, None)
-        elif maker.key not in self.cache.entries and dtype == alias.dtype:
-            self._keep(maker, autograd.detach(alias, (shape, strides, 0)), None)
+            for entry in (self.cache.entries.get(read.key) for read in maker.reads):
+                self.cache.needs_every_op |= entry is not None and entry.has_blanks
+        elif maker.answer is not before and dtype == alias.dtype:
+            self._keep(maker, None, autograd.detach(alias, (shape, strides, 0)), None)
 
-    def _keep(self, call: Call, result: Any, generators: Reading | None) -> None:
+    def _keep(self, call: Call, op: Any, result: Any, generators: Reading | None) -> None:
         cache = self.cache
-        if cache.warn_of_hooks:
+        offloads = call.answer in OFFLOADS and not is_collective(op)
+        if cache.warn_of_hooks and not offloads:
             cache.warn_of_hooks = False
             warnings.warn(
                 "remat: tensors that a policy saves go around the active saved_tensors_hooks. Pass "
                 "respect_saved_tensors_hooks=True to send them through, or False to keep this.",
                 stacklevel=2,
             )
-        cache.entries[call.key] = Entry(result, cache.hooks, generators)
+
+        def keep(tensor: torch.Tensor) -> Kept | Offloaded:
+            if not (offloads and cache.sender.can_send(tensor)):
+                return Kept(tensor, cache.hooks)
+            cache.offloads, kept = True, Offloaded(tensor, cache.sender)
+            if not (cache.sees_saves and _is_plain(tensor)):
+                kept.send(tensor)
+            return kept
+
+        cache.entries[call.key] = Entry(result, keep, generators)
 
 
 class Recall(_Selective):
@@ -197,6 +221,8 @@ class Recall(_Selective):
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
         last_use = autograd.backward_id() != -1 and not autograd.keeps_graph()
         entry = cache.entries.pop(key, None) if last_use else cache.entries.get(key)
+        if entry and entry.has_blanks and not cache.may_leave_blank:
+            entry = None
         if entry and (cache.allow_mutation or all(kept.is_intact() for kept in entry.kept)):
             return entry.take()
         return func(*args, **kwargs)

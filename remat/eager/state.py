@@ -103,6 +103,10 @@ class State:
             self._lesson.writes_large = True
         self._owned = [entry for entry in self._owned if entry[2] or _holds_state(entry[0])]
 
+    def note_backward(self) -> None:
+        """Backward has begun, so every call of the region in a step has been seen."""
+        self._lesson.is_learnt = True
+
     def lost(self) -> dict[int | None, Watched]:
         """The tensors that have been overwritten and cannot be brought back, by storage."""
         changed = [w for w in self._watched if w.copy is None and w.has_new_version()]
@@ -126,7 +130,7 @@ class State:
             pairs = [(w.ref(), w) for w in self._watched if w.copy is not None]
             stale = [(t, w) for t, w in pairs if t is not None and (w.written or w.differs())]
         stand_ins = {id(tensor): w.stand_in(tensor.requires_grad) for tensor, w in stale}
-        self._lesson.is_learnt = True
+        self.note_backward()
         held = ((w.ref(), w.requires_grad) for w in self._watched)
         toggled = [t for t, was in held if type(t) is nn.Parameter and t.requires_grad != was]
         swap = functools.partial(_swapped, stand_ins) if stand_ins else list

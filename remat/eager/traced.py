@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.fx.traceback
 import torch.utils.checkpoint as stock
 
 from remat._torch import autograd, is_view_op, traced_node
+from remat.eager.offload import HOST
 from remat.eager.selective import selective_contexts
 from remat.policy.answers import (
     OFFLOADS,
@@ -44,27 +46,37 @@ def create_selective_checkpoint_contexts(
 
 
 def trace_region(
-    function: Callable[..., Any], args: Any, kwargs: Any, policy: PolicyLike, context_fn: Any
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    policy: PolicyLike,
+    context_fn: Any,
+    offload_dir: Any,
 ) -> Any:
     """Dynamo inlines this. PyTorch's `checkpoint` would claim some of the function's keywords."""
     options = {} if context_fn is None else {"context_fn": context_fn}
-    if policy is not None:
+    if context_fn is None and (policy is not None or offload_dir is not None):
         owner = owner_of(function, args)
         owner_type = None if owner is None or owner is function else type(owner)
-        options = {"context_fn": functools.partial(_contexts, as_constant(policy), owner_type)}
+        folder = None if offload_dir is None else "" if offload_dir is HOST else str(offload_dir)
+        options = {
+            "context_fn": functools.partial(_contexts, as_constant(policy), owner_type, folder)
+        }
     return stock.checkpoint(
         lambda *a: function(*a, **kwargs), *args, use_reentrant=False, **options
     )
 
 
-def _contexts(policy_like: PolicyLike, owner_type: type | None) -> tuple[Any, Any]:
+def _contexts(
+    policy_like: PolicyLike, owner_type: type | None, folder: str | None
+) -> tuple[Any, Any]:
     """`owner_type` is the class of the module whose method the region is, if it is one."""
     policy = as_policy(from_constant(policy_like))
-    assert policy is not None
     if autograd.is_tracing():
-        return stock.create_selective_checkpoint_contexts(_ForStockPartitioner(policy, owner_type))
+        tagger: Any = _ForStockPartitioner(policy, owner_type) if policy else []
+        return stock.create_selective_checkpoint_contexts(tagger)
     forward, replay = selective_contexts(policy)
-    forward.owner_type = owner_type
+    forward.owner_type, forward.folder = owner_type, folder and os.path.abspath(folder)
     return forward, replay
 
 

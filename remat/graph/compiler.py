@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import fx
 
@@ -11,6 +11,7 @@ from remat._torch import OpOverload
 from remat.graph.emit import FixLayout
 from remat.graph.fusion import Fusion, Kind, fuse
 from remat.graph.lower import Lowered, Scratch, lower
+from remat.graph.offload import Allowance
 from remat.graph.scratch import scratch_bytes
 from remat.graph.slicing.loop import INTERPRETED
 from remat.graph.step import Step
@@ -25,11 +26,12 @@ class Compiler:
     scratch: Scratch = scratch_bytes
     fix_layout: FixLayout | None = None
     timings: Timings | None = None  # None if costs are estimated
+    allowance: Allowance = field(default_factory=Allowance)
 
     def lower(self, step: Step) -> Lowered:
         """This may move ops of `step` from backward to forward."""
         fusion = fuse(step, self.kind) if self.kind else Fusion()
-        return lower(step, fusion, self.scratch, self.timings)
+        return lower(step, fusion, self.scratch, self.timings, self.allowance)
 
 
 ATEN = Compiler("aten", INTERPRETED)

@@ -16,10 +16,11 @@ from remat.graph.lower import Role
 from remat.graph.partition import Plan
 from remat.graph.slicing.choose import can_slice
 from remat.graph.slicing.rewrite import HIDDEN_KEY, Hidden
+from remat.offload.parcel import can_leave
 from remat.plan.budget import format_bytes
 from remat.plan.problem import Ban
 from remat.policy.answers import OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
-from remat.report.records import GraphReport, Holding, SliceReport, TensorReport
+from remat.report.records import Action, GraphReport, Holding, SliceReport, TensorReport
 
 _LARGEST_SHOWN = 4
 _GROUPS = GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
@@ -110,28 +111,34 @@ def _advice(plan: Plan, *, is_least: bool) -> Iterator[str]:
 def _tensors(plan: Plan) -> list[TensorReport]:
     lowered, step = plan.lowered, plan.lowered.step
     runs, saved = Counter(plan.schedule), plan.simulation.saved
+    away = {move.value for move in plan.choice.traffic.sends}
     found: dict[fx.Node, TensorReport] = {}
     for value, node in enumerate(lowered.sources):
         op = plan.problem.producers[value]
         if node is None or op >= plan.problem.boundary or not nodes.tensors(node):
             continue
-        if lowered.tasks[op].role is Role.SNAPSHOT:
+        if value in away:
+            found[node] = _tensor(plan, node, "offloaded", 0, _why_offloaded(plan, node))
+            continue
+        repeats = runs[op] - 1 if plan.problem.ops[op].reload is None else 0
+        if lowered.tasks[op].role is Role.SNAPSHOT and value in saved:
             reason = "a copy of an input that forward overwrites"
-        else:
-            reason = (
-                _why_saved(plan, node, value) if value in saved else _why_recomputed(plan, node)
-            )
-        if value in saved or runs[op] > 1:
-            found[node] = _tensor(plan, node, value in saved, runs[op] - 1, reason)
+            found[node] = _tensor(plan, node, "saved", 0, reason)
+        elif value in saved:
+            found[node] = _tensor(plan, node, "saved", repeats, _why_saved(plan, node, value))
+        elif repeats:
+            found[node] = _tensor(plan, node, "recomputed", repeats, _why_recomputed(plan, node))
     for node in lowered.fusion.rederived - found.keys():
         if any(reader not in step.forward for reader in nodes.readers(node)):
             asked = step.origins[node].answer in RECOMPUTES
             reason = _why_recomputed(plan, node) if asked else "it fuses into its reader for free"
-            found[node] = _tensor(plan, node, False, 1, reason)
+            found[node] = _tensor(plan, node, "recomputed", 1, reason)
     return [found[node] for node in step.graph.nodes if node in found]
 
 
-def _tensor(plan: Plan, node: fx.Node, saved: bool, recomputes: int, reason: str) -> TensorReport:
+def _tensor(
+    plan: Plan, node: fx.Node, action: Action, recomputes: int, reason: str
+) -> TensorReport:
     origin = plan.lowered.step.origins[node]
     return TensorReport(
         name=origin.name or node.name,
@@ -139,7 +146,7 @@ def _tensor(plan: Plan, node: fx.Node, saved: bool, recomputes: int, reason: str
         module=origin.module,
         source=origin.source,
         bytes=nodes.nbytes(node),
-        action="saved" if saved else "recomputed",
+        action=action,
         recomputes=recomputes,
         reason=reason,
     )
@@ -148,10 +155,10 @@ def _tensor(plan: Plan, node: fx.Node, saved: bool, recomputes: int, reason: str
 def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
     answer = plan.lowered.step.origins[node].answer
     producer = nodes.producer_of(node)
-    if answer in RUNS_ONCE:
-        assert answer is not None
-        kept = ", kept in place: offloading is not supported yet" if answer in OFFLOADS else ""
-        return f"policy: {answer.name}{kept}"
+    if answer is not None and answer in OFFLOADS:
+        return f"policy: {answer.name}, but {_why_not_offloaded(plan, node, value)}"
+    if answer is not None and answer in RUNS_ONCE:
+        return f"policy: {answer.name}"
     if plan.lowered.step.repeat_ban(producer) is Ban.HARD:
         if nodes.is_loop(producer):
             return "it is sliced together with an op that runs once"
@@ -161,6 +168,24 @@ def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
     if plan.problem.values[value].returned:
         return "the caller holds it anyway"
     return "faster than recomputing"
+
+
+def _why_not_offloaded(plan: Plan, node: fx.Node, value: int) -> str:
+    lowered, problem = plan.lowered, plan.problem
+    if not can_leave(lowered.step.device, lowered.allowance.folder_of(lowered.step, node)):
+        return "a CPU tensor is kept unless there is an offload_dir"
+    if problem.values[value].returned:
+        return "the caller holds it anyway"
+    if problem.ops[problem.producers[value]].offload_ban or not problem.sizes[value]:
+        return "it is not a tensor that can move"
+    return "the budget overruled it"
+
+
+def _why_offloaded(plan: Plan, node: fx.Node) -> str:
+    answer = plan.lowered.step.origins[node].answer
+    return (
+        f"policy: {answer.name}" if answer and answer in OFFLOADS else _why_recomputed(plan, node)
+    )
 
 
 def _why_recomputed(plan: Plan, node: fx.Node) -> str:

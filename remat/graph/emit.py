@@ -12,9 +12,10 @@ from torch import fx
 
 from remat._torch import aot, tree_leaves
 from remat.graph import nodes
+from remat.graph.courier import Courier
 from remat.graph.fusion import ends_a_run
 from remat.graph.lower import CPU_RNG_STATE_BYTES, Lowered, Role, Task
-from remat.plan.problem import Schedule
+from remat.plan.forms import Choice
 
 aten = torch.ops.aten
 
@@ -25,23 +26,25 @@ FixLayout = Callable[[fx.Graph, fx.Node], fx.Node]
 def emit(
     joint: fx.GraphModule,
     lowered: Lowered,
-    schedule: Schedule,
+    choice: Choice,
     static_inputs: list[int],
     fix_layout: FixLayout | None = None,
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Write the schedule out as a new joint graph, and cut that where forward ends."""
-    runs, num_fwd_outputs = Counter(schedule), lowered.step.num_fwd_outputs
+    runs, num_fwd_outputs = Counter(choice.schedule), lowered.step.num_fwd_outputs
     writer = _Writer(lowered, fix_layout)
     results = tree_leaves(lowered.step.graph.output_node().args)
-    for index in schedule:
-        task = lowered.tasks[index]
+    courier = Courier(lowered, choice.traffic, writer.call, writer.latest)
+    for step, index in enumerate(choice.schedule):
+        task, reloads = lowered.tasks[index], choice.problem.ops[index].reload is not None
         if index == lowered.problem.boundary:
             outputs = writer.results(results[:num_fwd_outputs])
             writer.start_backward()
         elif task.role is Role.SNAPSHOT:
             writer.snapshot(task)
-        elif task.role is Role.KERNEL:
-            writer.kernel(task, repeated=runs[index] > 1)
+        elif task.role is Role.KERNEL and not (reloads and task.node in writer.latest):
+            writer.kernel(task, repeated=runs[index] > 1 and not reloads)
+        courier.after(step)
     # An output that only backward computes stands for the input that backward mutates.
     late = writer.results([r for r in results[:num_fwd_outputs] if r in lowered.step.needs_tangent])
     outputs = [late.pop(0) if output is _LATE else output for output in outputs]
@@ -61,7 +64,7 @@ class _Writer:
         self._backward = False
         self._in_backward: set[fx.Node] = set()
         self._first: dict[fx.Node, fx.Node] = {}
-        self._latest: dict[fx.Node, fx.Node] = {}
+        self.latest: dict[fx.Node, fx.Node] = {}
         self._snapshots: dict[fx.Node, fx.Node] = {}
         self._rng_states: dict[fx.Node, fx.Node] = {}
         self._named: set[fx.Node] = set()
@@ -69,7 +72,7 @@ class _Writer:
         self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
         self._inlined: dict[tuple[fx.Node, ...], fx.Node] = {}
         for node in lowered.step.graph.find_nodes(op="placeholder"):
-            self._first[node] = self._latest[node] = self.graph.node_copy(node)
+            self._first[node] = self.latest[node] = self.graph.node_copy(node)
             if aot.is_backward_input(node):
                 self._in_backward.add(self._first[node])
 
@@ -84,7 +87,7 @@ class _Writer:
         with value.fake_mode:
             copy = value.clone()
         name = f"{task.node.name}_before"
-        self._snapshots[task.node] = self._call(
+        self._snapshots[task.node] = self.call(
             aten.clone.default, (source,), {}, name, {"val": copy}
         )
 
@@ -97,7 +100,7 @@ class _Writer:
         def stored(leaf: fx.Node) -> fx.Node:
             target = aot.is_mutable(node.target) and leaf is nodes.first_input(node)
             snapshot = self._snapshots.get(leaf) if overwritten and not target else None
-            return snapshot or self._latest[leaf]
+            return snapshot or self.latest[leaf]
 
         lookup = self._inline(task.body, stored)
         if repeated and nodes.needs_rng_replay(node):
@@ -105,7 +108,7 @@ class _Writer:
         else:
             self._record(node, self._copy(node, lookup))
         for part in nodes.parts(node):
-            self._record(part, self._copy(part, self._latest.__getitem__))
+            self._record(part, self._copy(part, self.latest.__getitem__))
         if ends_a_run(node, self.lowered.fusion.kind(node)):
             self._inlined.clear()
 
@@ -117,7 +120,7 @@ class _Writer:
 
         def stored(leaf: fx.Node) -> fx.Node:
             crosses = self._backward and leaf in step.forward
-            return self._latest[leaf] if crosses else self._first[leaf]
+            return self.latest[leaf] if crosses else self._first[leaf]
 
         lookup = self._inline(self.lowered.expand(ready, backward=self._backward), stored)
         found = {node: lookup(node) for node in ready}
@@ -159,22 +162,22 @@ class _Writer:
         name = self._name(node)
         if node in self._rng_states:
             replay = (self._rng_states[node], node.target, *args)
-            return self._call(aot.run_with_rng_state, replay, kwargs, name, meta)
+            return self.call(aot.run_with_rng_state, replay, kwargs, name, meta)
         with nodes.tensors(node)[0].fake_mode:  # type: ignore[attr-defined]
             size = CPU_RNG_STATE_BYTES if self.lowered.step.device.type == "cpu" else 16
             state = torch.empty(size, dtype=torch.uint8, device="cpu")
         pair_meta = {**meta, "val": (state, meta["val"]), "tensor_meta": None}
-        pair = self._call(
+        pair = self.call(
             aot.run_and_save_rng_state, (node.target, *args), kwargs, f"{name}_drawn", pair_meta
         )
-        self._rng_states[node] = self._call(
+        self._rng_states[node] = self.call(
             operator.getitem, (pair, 0), {}, f"{name}_rng_state", {"val": state}
         )
-        return self._call(operator.getitem, (pair, 1), {}, name, meta)
+        return self.call(operator.getitem, (pair, 1), {}, name, meta)
 
     def _record(self, node: fx.Node, copy: fx.Node) -> None:
         self._first.setdefault(node, copy)
-        self._latest[node] = copy
+        self.latest[node] = copy
 
     def _copy(self, node: fx.Node, lookup: Callable[[fx.Node], fx.Node]) -> fx.Node:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lookup)
@@ -182,7 +185,7 @@ class _Writer:
         copy.meta.update(node.meta)
         return self._place(copy)
 
-    def _call(self, op: Any, args: Any, kwargs: Any, name: str, meta: dict[str, Any]) -> fx.Node:
+    def call(self, op: Any, args: Any, kwargs: Any, name: str, meta: dict[str, Any]) -> fx.Node:
         node = self.graph.create_node("call_function", op, args, kwargs, name)
         node.meta.update(meta)
         return self._place(node)

@@ -51,4 +51,12 @@ class Forms:
                 node.meta[CUTS_KEY] = cuts[node.args[2]]
             lowered = self._compiler.lower(draft.step.copy())
             problem = lowered.problem.bind(lowered.bounds)
-            yield lowered, replace(problem, whole_cost=whole.cost, overrules=draft.overrules)
+            yield (
+                lowered,
+                replace(
+                    problem,
+                    whole_cost=whole.cost,
+                    whole_forward_cost=whole.forward_cost,
+                    overrules=draft.overrules,
+                ),
+            )

@@ -13,11 +13,13 @@ from torch import fx
 from remat._torch import aot
 from remat.graph import costs, nodes
 from remat.graph.fusion import Fusion, Kind
+from remat.graph.offload import TICKET_BYTES, Allowance
 from remat.graph.scratch import Spec
 from remat.graph.step import Step
 from remat.graph.timings import Timings
-from remat.plan.problem import Ban, Op, Problem, Size, Value
+from remat.plan.problem import Ban, Link, Op, Problem, Size, Value
 from remat.plan.reorder import reorder
+from remat.policy.answers import MUSTS, OFFLOADS
 
 CPU_RNG_STATE_BYTES = 5056
 # The loss and the one that backward starts from, when the caller makes them.
@@ -51,14 +53,17 @@ class Lowered:
     bounds: dict[Any, Any]  # the value that each symbol is planned for
     tasks: list[Task]  # one per op
     sources: list[fx.Node | None]  # the node that yields each value
+    allowance: Allowance
 
     def expand(self, roots: Iterable[fx.Node], *, backward: bool) -> tuple[fx.Node, ...]:
         position = {node: index for index, node in enumerate(self.step.graph.nodes)}
         return _expand(self.step, self.fusion, roots, backward, position)[0]
 
 
-def lower(step: Step, fusion: Fusion, scratch: Scratch, timings: Timings | None) -> Lowered:
-    builder = _Builder(step, fusion, scratch, timings)
+def lower(
+    step: Step, fusion: Fusion, scratch: Scratch, timings: Timings | None, allowance: Allowance
+) -> Lowered:
+    builder = _Builder(step, fusion, scratch, timings, allowance)
     kernels = [node for node in step.graph.nodes if builder.is_kernel(node)]
     builder.add_start()
     for node in kernels:
@@ -71,11 +76,19 @@ def lower(step: Step, fusion: Fusion, scratch: Scratch, timings: Timings | None)
         builder.add_kernel(node)
     builder.add_end()
 
-    problem = Problem(tuple(builder.ops), tuple(builder.values), boundary)
+    problem = _with_link(Problem(tuple(builder.ops), tuple(builder.values), boundary), builder.link)
     order = reorder(problem.bind(builder.bounds))[1]
-    problem = Problem(tuple(problem.ops[index] for index in order), problem.values, boundary)
+    problem = replace(problem, ops=tuple(problem.ops[index] for index in order))
     tasks = [builder.tasks[index] for index in order]
-    return Lowered(step, fusion, problem, builder.bounds, tasks, builder.sources)
+    return Lowered(step, fusion, problem, builder.bounds, tasks, builder.sources, allowance)
+
+
+def _with_link(problem: Problem, link: Link) -> Problem:
+    movable = sum(len(op.outputs) for op in problem.ops if op.offload_ban is not Ban.HARD)
+    if not movable:
+        return problem
+    scalars = replace(problem.values[0], size=CALLER_SCALAR_BYTES + TICKET_BYTES * movable)
+    return replace(problem, values=(scalars, *problem.values[1:]), link=link)
 
 
 def _just_in_time(step: Step, backward: list[fx.Node], builder: _Builder) -> list[fx.Node]:
@@ -120,8 +133,14 @@ def _expand(
 
 class _Builder:
     def __init__(
-        self, step: Step, fusion: Fusion, scratch: Scratch, timings: Timings | None
+        self,
+        step: Step,
+        fusion: Fusion,
+        scratch: Scratch,
+        timings: Timings | None,
+        allowance: Allowance,
     ) -> None:
+        self.allowance, self.link = allowance, allowance.link(step)
         self.step, self.fusion, self.scratch, self.timings = step, fusion, scratch, timings
         self.ops: list[Op] = []
         self.tasks: list[Task] = []
@@ -171,7 +190,8 @@ class _Builder:
         results = [part for part in nodes.parts(node) if not nodes.is_tuple(part)]
         if nodes.is_tuple(node):
             scratch += max(nodes.nbytes(node) - sum(map(nodes.nbytes, results)), 0)
-        outputs = self._add_results(results if nodes.is_tuple(node) else [node])
+        results = results if nodes.is_tuple(node) else [node]
+        outputs = self._add_results(results)
         self._made[node] = outputs
         kernel = (*body, node), leaves, step.device
         op = Op(
@@ -182,12 +202,26 @@ class _Builder:
             scratch=scratch,
             repeat_ban=ban if outputs else Ban.HARD,
             replay_inputs=replay_inputs,
+            offload_ban=self.allowance.ban(step, node, results),
             in_place=self.fusion.in_place_bytes(node, body, set(leaves) - self._returned),
         )
         if cuts := node.meta.get(CUTS_KEY):
             op = replace(op, cuts=cuts).with_cut(cuts[0])
-        self.ops.append(op)
+        self.ops.append(op if op.offload_ban else self._offloaded_as_asked(op, results))
         self.tasks.append(Task(Role.KERNEL, node, body))
+
+    def _offloaded_as_asked(self, op: Op, results: Sequence[fx.Node]) -> Op:
+        """To a planner, a value that has to leave is one that may not be saved."""
+        answers = [self.step.origins[result].answer for result in results]
+        if OFFLOADS.isdisjoint(answers):
+            return op
+        for index, answer in zip(op.outputs, answers, strict=True):
+            value = self.values[index]
+            if answer in OFFLOADS and value.size != 0 and not value.returned:
+                self.values[index] = replace(
+                    value, save_ban=Ban.HARD if answer in MUSTS else Ban.SOFT
+                )
+        return op.reloading(sum(2 * self.link.seconds(nodes.nbytes(result)) for result in results))
 
     def add_boundary(self) -> int:
         tangents = [node for node in self.step.graph.nodes if aot.is_tangent(node)]

@@ -40,6 +40,8 @@ class Origin:
     name: str | None = None
     region: int | None = None  # the outermost checkpointed region around it
     answer: Answer = None
+    folder: str | None = None  # of a region that offloads its inputs, or "" for the host's memory
+    input_folder: str | None = None  # the same, of a region that this is an input of
 
 
 @dataclass

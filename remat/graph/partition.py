@@ -20,7 +20,7 @@ from remat.plan.budget import Bytes, Least, Share
 from remat.plan.forms import Choice, least, plain, unbudgeted, under
 from remat.plan.parts import Lean, Within, lean, within
 from remat.plan.problem import Problem, Schedule
-from remat.plan.simulate import Simulation, check
+from remat.plan.simulate import Simulation
 from remat.policy.answers import CheckpointPolicy
 from remat.policy.safety import cannot_recompute
 
@@ -35,7 +35,6 @@ _LOSS_TEMPORARIES = 3
 class Plan:
     lowered: Lowered
     choice: Choice
-    simulation: Simulation
     forms: tuple[Problem, ...]  # those that were looked at, from the one with nothing sliced
     slicing: bool  # whether that was allowed
     budget: int | None  # what was asked for, in bytes
@@ -51,8 +50,12 @@ class Plan:
         return self.choice.schedule
 
     @property
+    def simulation(self) -> Simulation:
+        return self.choice.simulation
+
+    @property
     def added_cost(self) -> float:
-        return self.simulation.added_cost + self.problem.surcharge
+        return self.choice.added_cost
 
     @property
     def baseline_peak(self) -> int:
@@ -92,12 +95,10 @@ class Planner:
             limit = int(target.fraction * unbudgeted(forms).peak)
         room = 0 if limit is None else _loss_room(self._step)
         choice = _choose(forms, target) if limit is None else under(forms, limit, room)
-        lowered, simulation = forms.lowered[choice.form], check(choice.problem, choice.schedule)
-        _check_obeyed(lowered, simulation)
+        lowered = forms.lowered[choice.form]
+        _check_obeyed(lowered, choice.simulation)
         seconds = time.perf_counter() - self._started
-        return Plan(
-            lowered, choice, simulation, tuple(forms.problems), self._slicing, limit, room, seconds
-        )
+        return Plan(lowered, choice, tuple(forms.problems), self._slicing, limit, room, seconds)
 
 
 def _choose(forms: Forms, target: Target) -> Choice:
@@ -114,7 +115,7 @@ def emit_plan(
     for op, task in zip(plan.problem.ops, plan.lowered.tasks, strict=True):
         if op.cut and task.node:
             task.node.update_arg(3, op.cut.longest)
-    return emit(joint, plan.lowered, plan.schedule, static_inputs or [], compiler.fix_layout)
+    return emit(joint, plan.lowered, plan.choice, static_inputs or [], compiler.fix_layout)
 
 
 def _loss_room(step: Step) -> int:

@@ -13,7 +13,7 @@ from remat._torch import OpOverload, aot, tree_leaves
 from remat.graph import nodes
 from remat.graph.origins import Origin, Origins
 from remat.plan.problem import Ban
-from remat.policy.answers import MUSTS, RECOMPUTES, RUNS_ONCE
+from remat.policy.answers import MUSTS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
 
 aten = torch.ops.aten
 
@@ -106,6 +106,7 @@ def read_step(joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int) -> 
         if free and node not in needs_tangent and forward.issuperset(node.all_input_nodes):
             forward.add(node)
 
+    _offload_region_inputs(step)
     _release_region_outputs(step)
     return step
 
@@ -156,6 +157,20 @@ def _is_idle_copy(node: fx.Node, origins: Origins) -> bool:
         for t in nodes.tensors(n)
     ]
     return nodes.base_of(source).op == "call_function" and layouts[0] == layouts[1]
+
+
+def _offload_region_inputs(step: Step) -> None:
+    origins = step.origins
+    for node in step.graph.nodes:
+        region = origins[node]
+        if region.folder is None or region.region is None or node not in step.forward:
+            continue
+        for given in map(nodes.base_of, node.all_input_nodes):
+            origin = origins[given]
+            is_input = given.op == "call_function" and origin.region != region.region
+            if is_input and origin.answer in (None, CheckpointPolicy.PREFER_RECOMPUTE):
+                answer = CheckpointPolicy.PREFER_CPU_OFFLOAD
+                origins[given] = replace(origin, answer=answer, input_folder=region.folder)
 
 
 def _release_region_outputs(step: Step) -> None:

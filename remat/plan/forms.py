@@ -1,4 +1,4 @@
-"""Chooses among the forms of a step: as it is, or with more and more of it sliced, and how finely."""
+"""Chooses a step's form (whole, or more and more of it sliced), its slices, and what it offloads."""
 
 from __future__ import annotations
 
@@ -6,41 +6,64 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
-from remat.plan.problem import Op, Problem, Schedule
+from remat.plan.problem import Ban, Op, Problem, Schedule
 from remat.plan.search import fastest, fitting, floor, smallest
-from remat.plan.simulate import simulate
-from remat.plan.timeline import penalty, prices
+from remat.plan.simulate import Simulation, check, simulate
+from remat.plan.timeline import penalty
+from remat.plan.transfers import Traffic, offloading, overlap
 
-_SAME_PEAK = 1.02
-_SMALL_BESIDE_THE_FLOOR = 24
+_SAME_PEAK = 1.03
+_SMALL_BESIDE_THE_FLOOR = 12
 
 
 @dataclass(frozen=True)
 class Choice:
     form: int
-    problem: Problem  # with each loop cut
+    problem: Problem  # with each loop cut, and the ops that are offloaded switched to that
     schedule: Schedule
+    limit: int | None = 0  # up to which tensors in flight may raise the peak
 
     @cached_property
+    def _overlapped(self) -> tuple[Simulation, Traffic]:
+        return overlap(self.problem, self.schedule, check(self.problem, self.schedule), self.limit)
+
+    @property
+    def simulation(self) -> Simulation:
+        return self._overlapped[0]
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._overlapped[1]
+
+    @property
     def peak(self) -> int:
-        return simulate(self.problem, self.schedule).peak
+        return self.simulation.peak
+
+    @property
+    def added_cost(self) -> float:
+        return self.simulation.added_cost + self.problem.surcharge + self.traffic.seconds
 
     @cached_property
     def price(self) -> float:
-        problem, price = self.problem, prices(self.problem)
-        repeats = sum(price[op] * (runs - 1) for op, runs in Counter(self.schedule).items())
-        return repeats + problem.surcharge + problem.overrules * penalty(problem)
+        """The added cost, and a penalty for each preference that it overrules."""
+        problem, runs = self.problem, Counter(self.schedule)
+        overruled = sum(
+            runs[i] - 1 for i, op in enumerate(problem.ops) if op.repeat_ban is Ban.SOFT
+        )
+        return self.added_cost + (overruled + problem.overrules) * penalty(problem)
 
 
 def plain(whole: Problem) -> Choice:
     """Every op runs once, whatever the bans."""
-    return Choice(0, whole, tuple(range(len(whole.ops))))
+    values = tuple(replace(value, save_ban=Ban.NONE) for value in whole.values)
+    return Choice(0, replace(whole, values=values), tuple(range(len(whole.ops))))
 
 
 def unbudgeted(forms: Iterable[Problem]) -> Choice:
     whole = next(iter(forms))
-    return Choice(0, whole, fastest(whole))
+    return Choice(0, whole, fastest(whole), limit=None)
 
 
 def under(forms: Iterable[Problem], budget: int, room: int) -> Choice:
@@ -56,17 +79,23 @@ def cheapest(
     forms: Iterable[Problem], budget: int, room: int, *, rough: bool = False
 ) -> Choice | None:
     """Forms are tried briefly, for as long as each improves on the one before."""
+    whole = next(iter(forms))
     best, free = None, unbudgeted(forms).price
     for index, form in enumerate(forms):
-        found = _cheapest_grain(index, form, budget, room, rough=rough)
+        found = _cheapest_grain(index, form, budget, room, rough, brief=index > 0)
+        if not (found and found.price <= free):
+            others = (
+                _cheapest_grain(index, p, budget, room, rough, brief=True) for p in offloading(form)
+            )
+            found = min(filter(None, (found, *others)), key=lambda each: each.price, default=None)
         if best and not (found and found.price < best.price):
             break
         best = found
         if best and best.price <= free + form.least_surcharge:
             break
-    if best is None or best.form == 0:
-        return best
-    if not rough and (polished := fitting(best.problem, budget, room)):
+    if best is None:
+        return None
+    if not (rough or best.problem is whole) and (polished := fitting(best.problem, budget, room)):
         best = min(replace(best, schedule=polished), best, key=lambda choice: choice.price)
     return _coarsened(best, budget)
 
@@ -81,21 +110,25 @@ def least(forms: Iterable[Problem], search: Callable[[Problem], Schedule] | None
 
 def _leanest(forms: Iterable[Problem], search: Callable[[Problem], Schedule]) -> Choice:
     """The least sliced of those that peak lowest. A form with no rival gets no schedule."""
-    problems = [_cut(form, floor(_cut(form, 0)) // _SMALL_BESIDE_THE_FLOOR) for form in forms]
+    problems = [
+        (index, _cut(problem, floor(_cut(problem, 0)) // _SMALL_BESIDE_THE_FLOOR))
+        for index, form in enumerate(forms)
+        for problem in (form, *islice(offloading(form), 1))
+    ]
     if len(problems) == 1:
-        return Choice(0, problems[0], ())
-    choices = [Choice(index, problem, search(problem)) for index, problem in enumerate(problems)]
+        return Choice(*problems[0], ())
+    choices = [Choice(index, problem, search(problem)) for index, problem in problems]
     lowest = min(choice.peak for choice in choices)
     return next(choice for choice in choices if choice.peak <= _SAME_PEAK * lowest)
 
 
 def _cheapest_grain(
-    index: int, form: Problem, budget: int, room: int, *, rough: bool
+    index: int, form: Problem, budget: int, room: int, rough: bool, brief: bool
 ) -> Choice | None:
     best = None
     for problem in _finer_and_finer(form, budget // 8 if rough else budget // 2):
-        schedule = fitting(problem, budget, room, rough=rough or index > 0)
-        found = Choice(index, problem, schedule) if schedule else None
+        schedule = fitting(problem, budget, room, rough=rough or brief)
+        found = Choice(index, problem, schedule, budget) if schedule else None
         if best and not (found and found.price < best.price):
             break
         best = found
@@ -127,8 +160,8 @@ def _cut_op(op: Op, scratch: int) -> Op:
 
 
 def _coarsened(choice: Choice, budget: int) -> Choice:
-    """Each loop takes up the room that the schedule leaves while it runs."""
-    problem = choice.problem
+    """Loops, and then transfers, take up the room that the schedule leaves."""
+    problem, choice = choice.problem, replace(choice, limit=budget)
     if not problem.whole_cost:
         return choice
     spare = [budget] * len(problem.ops)

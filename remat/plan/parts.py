@@ -9,7 +9,6 @@ from remat.plan.allot import Usage
 from remat.plan.forms import Choice, cheapest, least, unbudgeted
 from remat.plan.problem import Ban, Problem, Schedule
 from remat.plan.search import smallest
-from remat.plan.simulate import simulate
 
 _RUNGS = 6
 
@@ -52,7 +51,7 @@ def within(forms: Iterable[Problem], target: Within) -> Choice | None:
 
 def usage_of(choice: Choice) -> Usage:
     problem = choice.problem
-    simulation, outputs = simulate(problem, choice.schedule), outputs_bytes(problem)
+    simulation, outputs = choice.simulation, outputs_bytes(problem)
     memory, boundary = simulation.memory, simulation.boundary
     return Usage(
         forward=max(memory[:boundary]),

@@ -46,6 +46,18 @@ class Cut:
 
 
 @dataclass(frozen=True)
+class Link:
+    """The way off the device, and back."""
+
+    bandwidth: float  # bytes a second
+    latency: float
+    drag: float  # the share of a transfer's time that slows compute even if they overlap
+
+    def seconds(self, size: int) -> float:
+        return self.latency + size / self.bandwidth
+
+
+@dataclass(frozen=True)
 class Op:
     name: str
     inputs: tuple[int, ...] = ()
@@ -57,12 +69,23 @@ class Op:
     in_place: int = 0  # bytes of its outputs that may overwrite inputs that die with it
     cuts: tuple[Cut, ...] = ()  # of a loop, from the fewest slices to the most
     cut: Cut | None = None  # the one that its cost and scratch are for
+    offload_ban: Ban = Ban.HARD
+    reload: float | None = None  # the price of a repeat, if that reads its outputs back instead
+
+    @property
+    def replay_cost(self) -> float:
+        return self.cost if self.reload is None else 0.0
+
+    def reloading(self, price: float) -> Op:
+        return replace(self, reload=price, repeat_ban=self.offload_ban)
 
     def with_cut(self, cut: Cut) -> Op:
         return replace(self, cut=cut, cost=cut.cost, scratch=cut.scratch)
 
     def reads(self, *, again: bool) -> tuple[int, ...]:
-        return self.inputs + self.replay_inputs if again else self.inputs
+        if not again:
+            return self.inputs
+        return self.inputs + self.replay_inputs if self.reload is None else ()
 
 
 @dataclass(frozen=True)
@@ -77,7 +100,9 @@ class Problem:
     values: tuple[Value, ...]
     boundary: int
     whole_cost: float = 0.0  # of the step as it was before slicing, if it has loops
+    whole_forward_cost: float = 0.0
     overrules: bool = False  # whether its loops repeat an op against a soft ban
+    link: Link | None = None  # if any op may be offloaded
 
     @cached_property
     def cost(self) -> float:
@@ -104,7 +129,7 @@ class Problem:
 
     @cached_property
     def forward_cost(self) -> float:
-        return sum(op.cost for op in self.ops[: self.boundary])
+        return self.whole_forward_cost or sum(op.cost for op in self.ops[: self.boundary])
 
     def bind(self, bounds: Mapping[Any, int]) -> Problem:
         """The same problem with every symbol replaced by its bound."""
@@ -121,7 +146,8 @@ class Problem:
         """The inverse of `dataclasses.asdict` and a trip through JSON, for bound sizes."""
         ops = tuple(map(_op_from_dict, fields["ops"]))
         values = tuple(Value(**{**v, "save_ban": Ban(v["save_ban"])}) for v in fields["values"])
-        return cls(**{**fields, "ops": ops, "values": values})
+        link = fields["link"] and Link(**fields["link"])
+        return cls(**{**fields, "ops": ops, "values": values, "link": link})
 
     def without_soft_save_bans(self) -> Problem:
         values = tuple(
@@ -134,6 +160,7 @@ class Problem:
 def _op_from_dict(fields: dict[str, Any]) -> Op:
     plain: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
     plain["repeat_ban"] = Ban(fields["repeat_ban"])
+    plain["offload_ban"] = Ban(fields["offload_ban"])
     plain["cuts"] = tuple(Cut(**cut) for cut in fields["cuts"])
     plain["cut"] = fields["cut"] and Cut(**fields["cut"])
     return Op(**plain)

@@ -118,7 +118,8 @@ def floor(problem: Problem) -> int:
 
 
 def _sweep(timeline: Timeline, budget: int, bias: Bias) -> bool:
-    max_cost = MAX_EXTRA_FORWARDS * timeline.problem.forward_cost
+    forward = timeline.problem.forward_cost
+    max_cost = max(MAX_EXTRA_FORWARDS * forward - timeline.problem.surcharge, forward)
     max_steps = 2000 + 40 * timeline.width
     return sweep(timeline, budget, max_cost=max_cost, max_steps=max_steps, bias=bias)
 

@@ -55,7 +55,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
     for step, index in enumerate(schedule):
         op, again = problem.ops[index], index in ran
         ran.add(index)
-        added_cost += op.cost * again
+        added_cost += op.replay_cost * again
         for value in op.reads(again=again):
             if value not in latest:
                 name = problem.values[value].name

@@ -22,7 +22,11 @@ def penalty(problem: Problem) -> float:
 
 def prices(problem: Problem) -> list[float]:
     """Of running each op again."""
-    return [op.cost + penalty(problem) * (op.repeat_ban is Ban.SOFT) for op in problem.ops]
+    return [
+        (op.cost if op.reload is None else op.reload)
+        + penalty(problem) * (op.repeat_ban is Ban.SOFT)
+        for op in problem.ops
+    ]
 
 
 class Timeline:
@@ -152,7 +156,7 @@ class Timeline:
                 change(self._stages[stage], time)
                 for value in self.replay_reads[op]:
                     change(self.reads[value], time)
-                self.added_cost += sign * ops[op].cost
+                self.added_cost += sign * ops[op].replay_cost
                 self.added_price += sign * self.price[op]
                 self._stale.add(stage)
         self.repeats.difference_update(remove)

@@ -13,9 +13,13 @@ from remat.errors import PolicyError
 _COLLECTIVES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor"}
 
 
+def is_collective(op: Any) -> bool:
+    return getattr(op, "namespace", None) in _COLLECTIVES
+
+
 @functools.lru_cache(maxsize=2048)
 def why_op_runs_once(op: Any) -> str | None:
-    if getattr(op, "namespace", None) in _COLLECTIVES:
+    if is_collective(op):
         return "it is a collective"
     if has_declared_effect(op):
         return "it has a side effect"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
+
+Action: TypeAlias = Literal["saved", "recomputed", "offloaded"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class TensorReport:
     module: str
     source: str
     bytes: int
-    action: Literal["saved", "recomputed"]
+    action: Action
     recomputes: int  # a saved one may be freed after its first use, and made again for a later one
     reason: str
 

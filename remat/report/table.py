@@ -19,13 +19,15 @@ def render(title: str, graph: GraphReport) -> str:
     budget = "" if graph.budget_bytes is None else f", budget {format_bytes(graph.budget_bytes)}"
     totals = {
         action: format_bytes(sum(t.bytes for t in graph.tensors if t.action == action))
-        for action in ("saved", "recomputed")
+        for action in ("saved", "recomputed", "offloaded")
     }
+    offloads = any(tensor.action == "offloaded" for tensor in graph.tensors)
     lines = [
         f"{title} ({graph.compiler}): peak {format_bytes(graph.peak_bytes)}, "
         f"baseline {format_bytes(graph.baseline_peak_bytes)}{budget}",
         f"saves {totals['saved']}, recomputes {totals['recomputed']}, "
-        f"adds {graph.added_compute:.0%} compute",
+        + (f"offloads {totals['offloaded']}, " if offloads else "")
+        + f"adds {graph.added_compute:.0%} compute",
     ]
     if graph.calls > 1:
         lines.append(f"runs {graph.calls} times in a step")

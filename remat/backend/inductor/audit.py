@@ -14,7 +14,8 @@ from torch import fx
 
 from remat._torch import aot, tree_leaves, tree_map
 from remat._torch.inductor import V, buffer_bytes, concrete, ir, wrapper
-from remat.graph import nodes
+from remat.graph import nodes, offload
+from remat.graph.courier import INCOMING_KEY
 from remat.graph.lower import CPU_RNG_STATE_BYTES
 from remat.graph.scratch import Spec, scratch_bytes
 
@@ -151,6 +152,9 @@ class _Ledger:
         """Account for what a library kernel allocates itself. Returns its scratch space."""
         if isinstance(kernel, ir.MultiOutput):
             return 0
+        node = getattr(kernel, "fx_node", None)
+        if getattr(node, "target", None) is offload.ARRIVE:
+            self._release(kernel.inputs[0].get_name())  # its memory passes to the result
         aliased = [*kernel.get_inputs_that_alias_output(), *kernel.get_mutation_names()]
         results = tree_leaves(getattr(kernel, "outputs", None) or kernel)
         storages = []
@@ -166,13 +170,29 @@ class _Ledger:
         for result in results:
             if isinstance(result, ir.MultiOutput) and result.get_name() in V.graph.removed_buffers:
                 self._release(result.get_name())
+        if node is not None and results:
+            self._hold_in_ticket(kernel, node, results[0].get_name())
         return _scratch(kernel, self.device)
 
+    def _hold_in_ticket(self, kernel: Any, node: fx.Node, ticket: str) -> None:
+        """A tensor in flight lives as long as the ticket of its transfer."""
+        if node.target is offload.SEND:
+            held = self._variables.get(kernel.inputs[0].get_name(), [])
+        elif node.target is offload.FETCH:
+            held = [self._new_storage(node.meta[INCOMING_KEY])]
+        else:
+            return
+        self._bind(ticket, self._variables[ticket] + held)
+
     def _allocate(self, buffer: Any) -> None:
+        size = buffer_bytes(buffer) if buffer.get_device() == self.device else 0
+        self._bind(buffer.get_name(), [self._new_storage(size)])
+
+    def _new_storage(self, size: int) -> int:
         storage, self._next_storage = self._next_storage, self._next_storage + 1
-        self.sizes[storage] = buffer_bytes(buffer) if buffer.get_device() == self.device else 0
-        self.held += self.sizes[storage]
-        self._bind(buffer.get_name(), [storage])
+        self.sizes[storage] = size
+        self.held += size
+        return storage
 
     def _bind(self, name: str, storages: list[int]) -> None:
         self._references.update(storages)

@@ -21,9 +21,10 @@ from remat._torch.inductor import (
     as_lowering,
     buffer_bytes,
     copy_if_retained,
+    wrapper,
 )
 from remat.backend.inductor.kernels import kind
-from remat.graph import nodes
+from remat.graph import nodes, offload
 from remat.graph.fusion import ends_a_run
 
 _RESHAPES = {"aten::view", "aten::_unsafe_view", "aten::reshape"}
@@ -130,6 +131,28 @@ def free_promptly(threshold: int, owned: Collection[str]) -> None:
         return waiting >= threshold or has_too_many_arguments()
 
     backend.ready_to_flush = ready_to_flush
+
+
+def protect_tensors_in_flight(scheduled: list[Any]) -> None:
+    """Inductor must not reuse a ticket, or a copy that it made to be sent and takes to be dead."""
+    protected: set[str] = set()
+    for kernel in (node.node for node in scheduled if node.is_extern()):
+        if getattr(kernel, "op_overload", None) in (offload.SEND, offload.RELEASE, offload.FETCH):
+            protected.update(each.get_name() for each in (kernel.inputs[0], *kernel.outputs))
+    code = V.graph.wrapper_code
+    protected -= V.graph.graph_inputs.keys()
+    V.graph.never_reuse_buffers.update(protected)
+    free = code.codegen_free
+
+    def free_at_once(buffer: Any) -> None:
+        """Inductor would keep to the end what it may not reuse."""
+        if buffer.get_name() in protected and buffer.get_name() not in code.freed:
+            code.freed.add(buffer.get_name())
+            code.writeline(wrapper.FreeLine(code, buffer))
+        else:
+            free(buffer)
+
+    code.codegen_free = free_at_once
 
 
 def build_no_kernels() -> None:

@@ -33,6 +33,7 @@ def compile_steered(
         if inductor.V.graph.module is gm:  # and not the body of a `cond`
             steer.free_promptly(threshold, holdings.owned)
             steer.protect_retained_inputs()
+            steer.protect_tensors_in_flight(scheduled)
             watch(holdings, found)
             if not builds:
                 steer.build_no_kernels()

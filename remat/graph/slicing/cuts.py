@@ -20,6 +20,7 @@ from remat.plan.simulate import simulate
 
 _ALWAYS, _MOST = 64, 1024  # slices: more than the first are allowed only while they cost little
 _SECONDS_PER_PORT = 2e-5  # of Python, in each slice
+_PACKING = 3  # passes over a matmul's weight, or its gradient, in which a CPU's BLAS rearranges it
 
 
 def cuts_of(node: fx.Node, compiler: Compiler) -> tuple[Cut, ...]:
@@ -71,5 +72,10 @@ def _simulate(loop: Loop, each: Slice, compiler: Compiler) -> tuple[int, float]:
     parts = (
         step.outputs[loop.outputs.index(r.parts[0])] for r in loop.results if len(r.parts) == 1
     )
-    seconds += 2 * sum(map(nodes.nbytes, parts)) / costs.rates_of(step.device).bandwidth
+    moved = 2 * sum(map(nodes.nbytes, parts))
+    if step.device.type == "cpu":
+        inputs = zip(body.graph.find_nodes(op="placeholder"), loop.operands, strict=True)
+        weights = [node for node, port in inputs if port.axis is None]
+        moved += _PACKING * sum(map(nodes.nbytes, weights + added))
+    seconds += moved / costs.rates_of(step.device).bandwidth
     return peak, seconds + _SECONDS_PER_PORT * (len(loop.operands) + len(loop.results))
