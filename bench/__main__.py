@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from bench import eager, first_step, frontier, per_block, planner
+from bench import eager, first_step, frontier, offload, per_block, planner
 from bench.harness import DEVICE
 from bench.workloads import WORKLOADS
 
@@ -14,6 +14,7 @@ PER_MODEL = {
     "frontier": (frontier.run, ["neox", "dinov2", "convnext", "t5"]),
     "eager": (eager.run, ["neox", "resnet"]),
     "per-block": (per_block.run, ["neox"]),
+    "offload": (offload.run, ["wide", "neox"]),
     "first-step": (first_step.run, ["neox"]),
 }
 PLANNER = {"optimality": planner.optimality, "scaling": planner.scaling}

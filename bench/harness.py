@@ -13,8 +13,8 @@ import torch.utils.checkpoint as stock
 import transformers
 
 from bench.workloads import WORKLOADS
+from remat import measure
 from remat.eager.blocks import find_blocks
-from remat.report.measure import peak_bytes
 
 MIB = 2**20
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -77,7 +77,7 @@ class Step:
     def peak(self):
         for _ in range(2):  # a classifier sets its kind of loss in the first, and is compiled again
             self()
-        return peak_bytes(self, DEVICE)
+        return measure(self, DEVICE).peak_bytes
 
 
 def seconds(action):

@@ -13,7 +13,7 @@ from remat import remat_backend
 from remat.backend import request
 from remat.graph.partition import Planner
 from remat.plan.budget import Share
-from remat.plan.search import fastest, smallest
+from remat.plan.search import fastest, fitting, smallest
 from remat.plan.simulate import check
 from tests.plan.problems import random_step
 
@@ -56,7 +56,7 @@ def scaling():
         nodes = len(joint.graph.nodes)
         plan = Planner(joint, origins, outputs, compiler).plan(Share(0.3))
         tracemalloc.start()
-        fastest(plan.problem, plan.budget)
+        fitting(plan.problem, plan.budget, 0, rough=True)
         memory = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         least = seconds(lambda: smallest(plan.problem))

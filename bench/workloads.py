@@ -67,4 +67,22 @@ def resnet():
     return Workload(hf.ResNetForImageClassification(config), _images(16, 128))
 
 
-WORKLOADS = {build.__name__: build for build in (neox, dinov2, convnext, t5, resnet)}
+class _Wide(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = (
+            torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.GELU()) for _ in range(8)
+        )
+        self.layers = torch.nn.Sequential(*layers).requires_grad_(False)
+        self.scale = torch.nn.Parameter(torch.ones(1024))
+
+    def forward(self, x):
+        return hf.modeling_outputs.CausalLMOutput(loss=self.layers(self.scale * x).square().mean())
+
+
+def wide():
+    """Frozen wide layers, as in LoRA: matmuls that are dear for the size of their results."""
+    return Workload(_Wide(), {"x": torch.randn(2048, 1024)})
+
+
+WORKLOADS = {build.__name__: build for build in (neox, dinov2, convnext, t5, resnet, wide)}

@@ -1,9 +1,13 @@
 """A rematerialization compiler for PyTorch."""
 
+from remat import versions
+
+versions.check_torch()  # before anything imports PyTorch's internals
+
 from torch.utils.checkpoint import GraphExecGroup, get_device_states, set_device_states
 
-from remat import policies
-from remat.api import remat_backend, remat_partition_fn
+from remat import huggingface, policies
+from remat.api import explain, last_report, remat_backend, remat_partition_fn
 from remat.eager.auto import AutoCheckpointer, MemoryStats
 from remat.eager.checkpoint import checkpoint
 from remat.eager.config import CheckpointConfig
@@ -18,6 +22,8 @@ from remat.eager.traced import create_selective_checkpoint_contexts
 from remat.errors import BudgetError, CheckpointError, OffloadError, PolicyError, RematError
 from remat.policy.answers import CheckpointPolicy, SelectiveCheckpointContext
 from remat.policy.naming import checkpoint_name
+from remat.report.measure import measure
+from remat.report.report import Report
 
 __all__ = [
     "AutoCheckpointer",
@@ -31,13 +37,18 @@ __all__ = [
     "OffloadError",
     "PolicyError",
     "RematError",
+    "Report",
     "SelectiveCheckpointContext",
     "checkpoint",
     "checkpoint_name",
     "checkpoint_sequential",
     "create_selective_checkpoint_contexts",
+    "explain",
     "get_device_states",
+    "huggingface",
     "is_recomputing",
+    "last_report",
+    "measure",
     "policies",
     "remat_backend",
     "remat_partition_fn",

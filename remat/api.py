@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
+from remat.devices import device_of
 from remat.offload.files import checked_folder
 from remat.plan.budget import Fit, parse_budget
 from remat.policy.answers import PolicyLike, as_policy
+from remat.report.report import Report
+from remat.versions import check_torch
 
 if TYPE_CHECKING:
     from remat.backend.aten import Partitioner
     from remat.backend.backend import Backend
+    from remat.backend.request import Options
 
 
 def remat_backend(
@@ -42,25 +48,62 @@ def remat_backend(
         measure_costs: Whether to time each library kernel on this device, in place of estimating it.
         cpu_offload: Whether the planner may offload an accelerator's tensors to the host's memory.
     """
+    options = _options(compiler, slicing, offload_dir, measure_costs, cpu_offload)
+    if model is not None:
+        _check_model(model)
     from remat.backend.backend import Backend
-    from remat.backend.request import Options
-    from remat.backend.step.graph import COMPILERS
-    from remat.graph.offload import Allowance
 
-    if not isinstance(compiler, str) or compiler not in COMPILERS:
-        raise ValueError(f'compiler={compiler!r} is unknown. Pass "inductor" or "aten".')
-    if model is not None and not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    for name, flag in (
-        ("slicing", slicing),
-        ("measure_costs", measure_costs),
-        ("cpu_offload", cpu_offload),
-    ):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, not {flag!r}")
-    folder = checked_folder(offload_dir)
-    options = Options(measure_costs, slicing, Allowance(folder, cpu_offload or bool(folder)))
     return Backend(as_policy(policy), parse_budget(budget), compiler, model, options)
+
+
+def last_report() -> Report:
+    """The report for the latest model to be compiled with `backend="remat"`."""
+    from remat.backend.registered import registered
+
+    return registered.report()
+
+
+def explain(
+    model: nn.Module,
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    policy: PolicyLike = None,
+    budget: int | float | str | None = None,
+    compiler: str = "inductor",
+    slicing: bool = False,
+    offload_dir: str | os.PathLike[str] | None = None,
+    device: torch.device | str | None = None,
+    optimizer: str = "adam",
+    progress: Callable[[str], None] | None = None,
+) -> Report:
+    """The report for a training step of `model(*args, **kwargs)`, which is neither run nor allocated.
+
+    The model and its inputs may be on the meta device. The other arguments are `remat_backend`'s, and:
+
+    Args:
+        device: Where the step would run. By default that is the model's device, or if that is meta, this
+            machine's accelerator or CPU. One that is not present supplies only its costs.
+        optimizer: "adam", "momentum" or "sgd", for two, one or no tensors of state for each weight.
+        progress: Called with the name of each stage as it begins.
+    """
+    options = _options(compiler, slicing, offload_dir, measure_costs=False, cpu_offload=False)
+    model = getattr(model, "_orig_mod", model)
+    _check_model(model)
+    from remat.backend import explain as explaining
+
+    args = (args,) if isinstance(args, torch.Tensor) else args
+    if not isinstance(args, (tuple, list)) or not isinstance(kwargs or {}, Mapping):
+        raise TypeError("pass the model's inputs as a tuple of args, or a dict as kwargs=")
+    if optimizer not in explaining.STATES_PER_WEIGHT:
+        raise ValueError(f'optimizer={optimizer!r} is unknown. Pass "adam", "momentum" or "sgd".')
+    question = explaining.Question(
+        *(as_policy(policy), parse_budget(budget), compiler, options),
+        device=_target_device(model, device),
+        optimizer=optimizer,
+        progress=progress or (lambda stage: None),
+    )
+    return explaining.explain(model, args, kwargs or {}, question)
 
 
 def remat_partition_fn(
@@ -71,6 +114,7 @@ def remat_partition_fn(
     It plans for graphs that run op by op and free each input after its last use, as boxed ones do.
     The policy sees the ops of the joint graph. The result has a `report()`.
     """
+    check_torch()
     from remat.backend.aten import Partitioner
     from remat.backend.request import Options, Request
     from remat.graph.origins import ask_about_graph
@@ -81,3 +125,36 @@ def remat_partition_fn(
     return Partitioner(
         lambda graph: ask_about_graph(graph, checked), Request([], target, Options())
     )
+
+
+def _options(
+    compiler: str, slicing: bool, offload_dir: object, measure_costs: bool, cpu_offload: bool
+) -> Options:
+    check_torch()
+    from remat.backend.request import Options
+    from remat.backend.step.graph import COMPILERS
+    from remat.graph.offload import Allowance
+
+    if not isinstance(compiler, str) or compiler not in COMPILERS:
+        raise ValueError(f'compiler={compiler!r} is unknown. Pass "inductor" or "aten".')
+    flags = {"slicing": slicing, "measure_costs": measure_costs, "cpu_offload": cpu_offload}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    folder = checked_folder(offload_dir)
+    return Options(measure_costs, slicing, Allowance(folder, cpu_offload or bool(folder)))
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+
+
+def _target_device(model: nn.Module, device: torch.device | str | None) -> torch.device:
+    try:
+        given = device_of(list(model.parameters())) if device is None else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f'device={device!r} is unknown. Pass one such as "cuda".') from error
+    if given.type != "meta":
+        return given
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -14,9 +14,10 @@ MAY_IMPORT = {
     "policy": {"_torch", "errors"},
     "offload": {"errors"},
     "report": {"_torch", "plan"},
-    "eager": {"_torch", "devices", "errors", "offload", "plan", "policy"},
+    "eager": {"_torch", "devices", "errors", "offload", "plan", "policy", "versions"},
+    "cli": {"api", "backend", "errors", "huggingface", "plan"},
     "graph": {"_torch", "errors", "offload", "plan", "policy", "report"},
-    "backend": {"_torch", "devices", "errors", "plan", "policy", "report", "graph"},
+    "backend": {"_torch", "api", "devices", "errors", "plan", "policy", "report", "graph"},
 }
 
 

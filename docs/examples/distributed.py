@@ -14,8 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from remat import remat_backend
-from remat.report.measure import peak_bytes
+from remat import measure, remat_backend
 
 VOCABULARY, WIDTH, DEPTH, BATCH, LENGTH = 256, 64, 6, 16, 128
 
@@ -82,7 +81,7 @@ def main():
     torch.manual_seed(dist.get_rank())
     losses = []
     for number in range(1, 6):
-        peak = peak_bytes(step, device)
+        peak = measure(step, device).peak_bytes
         optimizer.step()
         optimizer.zero_grad()
         if dist.get_rank() == 0:

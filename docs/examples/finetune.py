@@ -8,8 +8,7 @@ from pydoc_data.topics import topics
 import torch
 import transformers
 
-from remat import remat_backend
-from remat.report.measure import peak_bytes
+from remat import measure, remat_backend
 
 MODEL = "distilbert/distilgpt2"
 STEPS, BATCH, LENGTH = 4, 6, 256
@@ -55,7 +54,7 @@ class Run:
         ):  # the model has a graph break, so remat settles its plans in the second step
             self.compiled(batch).backward()
             self.optimizer.zero_grad()
-        self.peak = peak_bytes(lambda: self.compiled(batch).backward(), batch.device)
+        self.peak = measure(lambda: self.compiled(batch).backward(), batch.device).peak_bytes
         self.optimizer.zero_grad()
 
     def step(self, batch):

@@ -5,8 +5,7 @@ import copy
 import torch
 import transformers
 
-from remat import CheckpointConfig
-from remat.report.measure import peak_bytes
+from remat import CheckpointConfig, measure
 
 MODEL = "microsoft/resnet-50"
 STEPS, BATCH, SIDE = 4, 8, 128
@@ -30,7 +29,7 @@ def train(name, model, batches):
         losses.append(f"{loss.item():.4f}")
 
     for batch in batches:
-        peak = peak_bytes(lambda batch=batch: step(batch))
+        peak = measure(lambda batch=batch: step(batch)).peak_bytes
         optimizer.step()
         optimizer.zero_grad()
     print(f"{name:14}peak {peak / 2**20:4.0f} MiB, losses {' '.join(losses)}")

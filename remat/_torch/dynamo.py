@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import gc
+import io
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.eval_frame import OptimizedModule, reset_code
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.source import RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -25,7 +29,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from remat._torch.aot import SYMBOLIC, concrete
 
-__all__ = ["cache_dir", "disable", "functorch_config"]
+__all__ = ["TorchDynamoException", "cache_dir", "disable", "functorch_config"]
 
 disable = torch.compiler.disable
 
@@ -50,6 +54,60 @@ def compile_to_aten(
     # FX reads Inductor's flag to decide whether a random op whose result is unused may be dropped.
     with torch._inductor.config.patch(fallback_random=True):
         return compiler(gm, inputs)
+
+
+def raising(error: Exception) -> Callable[..., NoReturn]:
+    """Dynamo wraps or swallows what a backend raises, but not what a compiled graph does."""
+
+    def fail(*args: Any) -> NoReturn:
+        raise error
+
+    return disable(fail)
+
+
+def inductor_settings(options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """From torch.compile's `options`, and a "mode" among them."""
+    config: Any = torch._inductor.config
+    named = {name.replace("-", "_"): value for name, value in options.items()}
+    try:
+        settings = {
+            **torch._inductor.list_mode_options(named.pop("mode", None) or "default"),
+            **named,
+        }
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+    for name in settings.keys() - config._config.keys():
+        nearest = difflib.get_close_matches(
+            name, [*config._config, "budget", "policy", "slicing"], 1
+        )
+        hint = f" Did you mean {nearest[0]!r}?" if nearest and nearest != [name] else ""
+        raise ValueError(
+            f"{name!r} is not an option of Inductor's.{hint} remat's own are arguments of "
+            'remat_backend, or options of backend="remat".'
+        )
+    return config.patch(settings)
+
+
+@contextlib.contextmanager
+def once(function: Callable[..., Any]) -> Iterator[None]:
+    """For a compile that is never run again. It must not count towards the limit on recompiles."""
+    try:
+        with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+            yield
+    finally:
+        reset_code(function.__code__)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A failed trace logs and prints its graph, besides raising."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
 
 
 def with_random_inputs_as_traced(gm: fx.GraphModule, compiled: Callable[..., Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Inductor's uniform random numbers on x86, four at a time.
+"""Inductor's uniform random numbers on x86, eight at a time.
 
 Its own code makes them one by one inside vectorised loops, which takes most of a dropout's time, and two
 or three times as long in some kernels as in others. This gives the same numbers: the first word of
@@ -26,24 +26,28 @@ _CODE = """\
     int64_t words[{lanes}];
     float result[{lanes}];
     {offset}.store(words);
-    for (int at = 0; at < {lanes}; at += 4)
+    for (int at = 0; at < {lanes}; at += 8)
     {{
-        __m256i a = _mm256_loadu_si256((const __m256i*)(words + at));
-        __m256i b = _mm256_setzero_si256(), c = b, d = b;
-        uint32_t key0 = {seed}, key1 = 0;
-        _Pragma("GCC unroll 10")
-        for (int round = 0; round < 10; round++, key0 += 0x9E3779B9u, key1 += 0xBB67AE85u)
+        const __m256i* counters = (const __m256i*)(words + at);
+        __m256i a[2] = {{_mm256_loadu_si256(counters), _mm256_loadu_si256(counters + 1)}};
+        __m256i b[2] = {{}}, c[2] = {{}}, d[2] = {{}};
+        _Pragma("GCC unroll 20")
+        for (uint32_t turn = 0; turn < 20; turn++)
         {{
-            __m256i p = _mm256_mul_epu32(a, _mm256_set1_epi64x(0xD2511F53));
-            __m256i q = _mm256_mul_epu32(c, _mm256_set1_epi64x(0xCD9E8D57));
-            b = _mm256_xor_si256(b, _mm256_set1_epi32(key0));
-            d = _mm256_xor_si256(d, _mm256_set1_epi32(key1));
-            a = _mm256_xor_si256(_mm256_srli_epi64(q, 32), b), b = q;
-            c = _mm256_xor_si256(_mm256_srli_epi64(p, 32), d), d = p;
+            uint32_t half = turn % 2, round = turn / 2;
+            __m256i key0 = _mm256_set1_epi32(uint32_t({seed}) + round * 0x9E3779B9u);
+            __m256i key1 = _mm256_set1_epi32(round * 0xBB67AE85u);
+            __m256i p = _mm256_mul_epu32(a[half], _mm256_set1_epi64x(0xD2511F53));
+            __m256i q = _mm256_mul_epu32(c[half], _mm256_set1_epi64x(0xCD9E8D57));
+            a[half] = _mm256_xor_si256(_mm256_srli_epi64(q, 32), _mm256_xor_si256(b[half], key0));
+            c[half] = _mm256_xor_si256(_mm256_srli_epi64(p, 32), _mm256_xor_si256(d[half], key1));
+            b[half] = q, d[half] = p;
         }}
-        _mm256_storeu_si256((__m256i*)(words + at), a);
+        __m256 low = _mm256_shuffle_ps(_mm256_castsi256_ps(a[0]), _mm256_castsi256_ps(a[1]), 0x88);
+        __m256i bits = _mm256_permute4x64_epi64(_mm256_castps_si256(low), 0xD8);
+        __m256 drawn = _mm256_cvtepi32_ps(_mm256_and_si256(bits, _mm256_set1_epi32(0x7FFFFFFF)));
+        _mm256_storeu_ps(result + at, _mm256_mul_ps(drawn, _mm256_set1_ps(uint32_to_uniform_float(1))));
     }}
-    for (int at = 0; at < {lanes}; at++) result[at] = uint32_to_uniform_float(words[at]);
     return {vector}::loadu(result);
 }}
 ()"""
@@ -55,7 +59,7 @@ def vectorised() -> Iterator[None]:
 
     def rand(seed: Any, offset: Any) -> Any:
         lanes = V.kernel.tiling_factor
-        usable = "avx" in str(pick_vec_isa()) and lanes % 4 == 0
+        usable = "avx" in str(pick_vec_isa()) and lanes % 8 == 0
         is_vector = getattr(offset, "is_vec", False) and offset.dtype is torch.int64
         if not (usable and is_vector) or getattr(seed, "is_vec", True):
             return stock(seed, offset)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -45,23 +45,26 @@ class Backend:
         self._fallbacks = Fallbacks()
 
     def __call__(
-        self, gm: fx.GraphModule, inputs: Sequence[Any], **options: Any
+        self,
+        gm: fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        if options:
-            given = " and ".join(f"{name}=" for name in options)
-            return _raising(
-                TypeError(
-                    f"remat's backend does not take torch.compile's {given}. "
-                    "Set Inductor's options in torch._inductor.config."
-                )
-            )
+        """`mode` and `options` are Inductor's. `options` may hold a "mode" too."""
+        try:
+            settings = dynamo.inductor_settings({"mode": mode, **(options or {})})
+        except ValueError as error:
+            return dynamo.raising(error)
         self._fallbacks.collect()
         try:
-            return self._compile(gm, inputs)
+            with settings:
+                return self._compile(gm, inputs)
         except NoBackwardError as inference:
             return inference.compiled
         except (RematError, AnswerTypeError) as error:
-            return _raising(error)
+            return dynamo.raising(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same arguments, and has compiled nothing."""
@@ -130,12 +133,3 @@ def _placed(variant: Variant, placement: Placement, calls: int) -> GraphReport:
     return replace(
         report, tensors=tensors, calls=calls, sizes=variant.labelled_bounds | report.sizes
     )
-
-
-def _raising(error: Exception) -> Callable[..., NoReturn]:
-    """Dynamo wraps or swallows what a backend raises, but not what a compiled graph does."""
-
-    def fail(*args: Any) -> NoReturn:
-        raise error
-
-    return dynamo.disable(fail)

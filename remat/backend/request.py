@@ -44,7 +44,7 @@ class Request:
     ) -> Planner:
         compiler = replace(compiler, allowance=self.options.allowance)
         if self.options.measure_costs:
-            compiler = replace(compiler, timings=Timings(cache_folder()))
+            compiler = replace(compiler, costs=Timings(cache_folder()))
         return Planner(joint, origins, num_fwd_outputs, compiler, slicing=self.options.slicing)
 
     def outcome(self, plan: Plan, report: GraphReport, usage: Usage) -> Outcome:

@@ -23,6 +23,7 @@ from remat.offload.files import checked_folder
 from remat.policy.answers import PolicyLike, as_policy
 from remat.policy.modules import call_with, owner_of
 from remat.policy.source import user_line
+from remat.versions import check_torch
 
 _CHECKS: dict[str, Check] = {"default": "samples", "values": "values", "none": "none"}
 
@@ -140,6 +141,7 @@ def _run(
     policy: PolicyLike,
     offload_dir: Any,
 ) -> Any:
+    check_torch()
     folder = _folder(offload_dir)
     if function is call_with:
         function, args, kwargs = args

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from remat._torch import OpOverload
+from remat.graph.costs import Costs, Estimates
 from remat.graph.emit import FixLayout
 from remat.graph.fusion import Fusion, Kind, fuse
 from remat.graph.lower import Lowered, Scratch, lower
@@ -15,7 +16,6 @@ from remat.graph.offload import Allowance
 from remat.graph.scratch import scratch_bytes
 from remat.graph.slicing.loop import INTERPRETED
 from remat.graph.step import Step
-from remat.graph.timings import Timings
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class Compiler:
     kind: Callable[[fx.Node], Kind] | None = None  # None if it fuses nothing
     scratch: Scratch = scratch_bytes
     fix_layout: FixLayout | None = None
-    timings: Timings | None = None  # None if costs are estimated
+    costs: Costs = field(default_factory=Estimates)
     allowance: Allowance = field(default_factory=Allowance)
 
     def lower(self, step: Step) -> Lowered:
         """This may move ops of `step` from backward to forward."""
         fusion = fuse(step, self.kind) if self.kind else Fusion()
-        return lower(step, fusion, self.scratch, self.timings, self.allowance)
+        return lower(step, fusion, self.scratch, self.costs, self.allowance)
 
 
 ATEN = Compiler("aten", INTERPRETED)

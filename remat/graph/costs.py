@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import fx
@@ -67,6 +68,23 @@ _WORK = {
 
 def rates_of(device: torch.device) -> Rates:
     return _CPU if device.type == "cpu" else _GPU
+
+
+class Costs(Protocol):
+    def seconds(
+        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], device: torch.device, opaque: bool
+    ) -> float:
+        """Of a kernel. A library's is `opaque`."""
+
+
+@dataclass(frozen=True)
+class Estimates:
+    on: torch.device | None = None  # if not the step's own device
+
+    def seconds(
+        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], device: torch.device, opaque: bool
+    ) -> float:
+        return seconds(body, reads, self.on or device)
 
 
 def seconds(body: Sequence[fx.Node], reads: Sequence[fx.Node], device: torch.device) -> float:

@@ -18,11 +18,14 @@ from remat.graph.slicing.choose import can_slice
 from remat.graph.slicing.rewrite import HIDDEN_KEY, Hidden
 from remat.offload.parcel import can_leave
 from remat.plan.budget import format_bytes
+from remat.plan.forms import Choice, plain
 from remat.plan.problem import Ban
+from remat.plan.simulate import finishing_times
 from remat.policy.answers import OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
 from remat.report.records import Action, GraphReport, Holding, SliceReport, TensorReport
 
 _LARGEST_SHOWN = 4
+_MOMENTS = 160
 _GROUPS = GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
     "gradients",
     "outputs, which the caller holds",
@@ -49,6 +52,8 @@ def describe(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphRepor
         sizes={f"the data-dependent {name}": n for name, n in _data_dependent(plan).items()},
         sliced=tuple(_loops(plan)),
         advice=tuple(_advice(plan, is_least=is_least)),
+        memory=_over_time(plan.choice),
+        baseline_memory=_over_time(plain(plan.forms[0])),
     )
 
 
@@ -72,6 +77,15 @@ def out_of_reach(
         remedies.append("change the policy's MUST answers to PREFER")
     lines.append(f"Raise the budget, or {', or '.join(remedies)}.")
     return BudgetError("\n".join(lines), least)
+
+
+def _over_time(choice: Choice) -> tuple[int, ...]:
+    ends = finishing_times(choice.problem, choice.schedule)
+    moments = [min(int(_MOMENTS * end / (ends[-1] or 1)), _MOMENTS - 1) for end in ends]
+    most = [0] * _MOMENTS
+    for first, last, held in zip([0, *moments], moments, choice.simulation.memory, strict=False):
+        most[first : last + 1] = [max(other, held) for other in most[first : last + 1]]
+    return tuple(most)
 
 
 def _loops(plan: Plan) -> Iterator[SliceReport]:

@@ -11,12 +11,12 @@ import torch
 from torch import fx
 
 from remat._torch import aot
-from remat.graph import costs, nodes
+from remat.graph import nodes
+from remat.graph.costs import Costs
 from remat.graph.fusion import Fusion, Kind
 from remat.graph.offload import TICKET_BYTES, Allowance
 from remat.graph.scratch import Spec
 from remat.graph.step import Step
-from remat.graph.timings import Timings
 from remat.plan.problem import Ban, Link, Op, Problem, Size, Value
 from remat.plan.reorder import reorder
 from remat.policy.answers import MUSTS, OFFLOADS
@@ -61,9 +61,9 @@ class Lowered:
 
 
 def lower(
-    step: Step, fusion: Fusion, scratch: Scratch, timings: Timings | None, allowance: Allowance
+    step: Step, fusion: Fusion, scratch: Scratch, costs: Costs, allowance: Allowance
 ) -> Lowered:
-    builder = _Builder(step, fusion, scratch, timings, allowance)
+    builder = _Builder(step, fusion, scratch, costs, allowance)
     kernels = [node for node in step.graph.nodes if builder.is_kernel(node)]
     builder.add_start()
     for node in kernels:
@@ -137,11 +137,11 @@ class _Builder:
         step: Step,
         fusion: Fusion,
         scratch: Scratch,
-        timings: Timings | None,
+        costs: Costs,
         allowance: Allowance,
     ) -> None:
         self.allowance, self.link = allowance, allowance.link(step)
-        self.step, self.fusion, self.scratch, self.timings = step, fusion, scratch, timings
+        self.step, self.fusion, self.scratch, self.costs = step, fusion, scratch, costs
         self.ops: list[Op] = []
         self.tasks: list[Task] = []
         self.values: list[Value] = []
@@ -193,12 +193,11 @@ class _Builder:
         results = results if nodes.is_tuple(node) else [node]
         outputs = self._add_results(results)
         self._made[node] = outputs
-        kernel = (*body, node), leaves, step.device
         op = Op(
             node.name,
             inputs,
             outputs,
-            cost=self.timings.seconds(*kernel, opaque) if self.timings else costs.seconds(*kernel),
+            cost=self.costs.seconds((*body, node), leaves, step.device, opaque),
             scratch=scratch,
             repeat_ban=ban if outputs else Ban.HARD,
             replay_inputs=replay_inputs,

@@ -85,11 +85,11 @@ class Planner:
     ) -> None:
         self._started, self._slicing = time.perf_counter(), slicing
         self._step = read_step(joint, origins, num_fwd_outputs)
-        self._forms = Forms(self._step, compiler, slicing)
+        self.forms = Forms(self._step, compiler, slicing)
 
     def plan(self, target: Target) -> Plan:
         """The fastest plan within the budget or, if there is none, the smallest."""
-        forms = self._forms
+        forms = self.forms
         limit = target.count if isinstance(target, Bytes) else None
         if isinstance(target, Share):
             limit = int(target.fraction * unbudgeted(forms).peak)

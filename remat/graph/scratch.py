@@ -135,6 +135,17 @@ def scratch_bytes(node: fx.Node, device: torch.device, operands: Any = None) -> 
     return max(map(nodes.nbytes, (node, *node.all_input_nodes)))
 
 
+def rough_bytes(node: fx.Node, device: torch.device, on: torch.device) -> int:
+    """Without running anything. Of the common kernels, only the CPU's convolutions take much."""
+    convolves = nodes.packet(node) in (
+        torch.ops.aten.convolution,
+        torch.ops.aten.convolution_backward,
+    )
+    if convolves and on.type == "cpu":
+        return max(map(nodes.nbytes, (node, *node.all_input_nodes))) // 2
+    return 0
+
+
 def _body_bytes(body: fx.Graph, device: torch.device) -> int:
     ops = [n for n in body.nodes if n.op == "call_function"]
     ops = [n for n in ops if not nodes.is_view(n) and not nodes.is_part(n)]

@@ -14,6 +14,7 @@ from remat.plan.simulate import Simulation, check, simulate
 from remat.plan.timeline import penalty
 from remat.plan.transfers import Traffic, offloading, overlap
 
+_POINTS = 10
 _SAME_PEAK = 1.03
 _SMALL_BESIDE_THE_FLOOR = 12
 
@@ -70,7 +71,7 @@ def under(forms: Iterable[Problem], budget: int, room: int) -> Choice:
     """The fastest choice that fits, or else the `least`."""
     if found := cheapest(forms, budget, room):
         return found
-    last_resort = _leanest(forms, lambda problem: smallest(problem, rough=True))
+    last_resort = _leanest(forms, _brief_smallest)
     choice = replace(last_resort, schedule=fastest(last_resort.problem, budget, room))
     return _coarsened(choice, max(budget, choice.peak))
 
@@ -102,10 +103,28 @@ def cheapest(
 
 def least(forms: Iterable[Problem], search: Callable[[Problem], Schedule] | None = None) -> Choice:
     """By a given `search`, or else by a brief one for each form and a full one for the best."""
-    choice = _leanest(forms, search or (lambda problem: smallest(problem, rough=True)))
+    choice = _leanest(forms, search or _brief_smallest)
     if search is None or not choice.schedule:
         choice = replace(choice, schedule=(search or smallest)(choice.problem))
     return _coarsened(choice, choice.peak)
+
+
+def curve(forms: Iterable[Problem], known: Choice) -> list[Choice]:
+    """Plans from the least peak to the fastest, by brief searches, of which none beats another."""
+    low, high = least(forms, _brief_smallest), unbudgeted(forms)
+    budgets = (low.peak * (high.peak / low.peak) ** (i / _POINTS) for i in range(1, _POINTS))
+    between = (cheapest(forms, int(budget), 0, rough=True) for budget in budgets)
+    frontier: list[Choice] = []
+    for choice in sorted(
+        filter(None, (low, high, known, *between)), key=lambda c: (c.peak, c.price)
+    ):
+        if not frontier or choice.price < frontier[-1].price:
+            frontier.append(choice)
+    return frontier
+
+
+def _brief_smallest(problem: Problem) -> Schedule:
+    return smallest(problem, rough=True)
 
 
 def _leanest(forms: Iterable[Problem], search: Callable[[Problem], Schedule]) -> Choice:

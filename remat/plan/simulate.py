@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import accumulate
 
 from remat.plan.problem import Ban, Problem, Schedule
 
@@ -77,6 +78,15 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
         memory.append(held + made + op.scratch - min(op.in_place, dying))
         held += made - dying
     return Simulation(lifetimes, memory, added_cost, schedule.index(problem.boundary))
+
+
+def finishing_times(problem: Problem, schedule: Schedule) -> list[float]:
+    """When each step ends."""
+    costs, ran = [], set()
+    for index in schedule:
+        costs.append(problem.ops[index].replay_cost if index in ran else problem.ops[index].cost)
+        ran.add(index)
+    return list(accumulate(costs))
 
 
 def check(problem: Problem, schedule: Schedule) -> Simulation:

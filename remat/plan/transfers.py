@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 from remat.plan.problem import Ban, Link, Problem, Schedule
-from remat.plan.simulate import Lifetime, Simulation
+from remat.plan.simulate import Lifetime, Simulation, finishing_times
 
 _MAX_STEPS = 64  # that one transfer runs beside
 _DEARER = (0, 1, 4)  # times the compute behind a value than a round trip, for it to be offloaded
@@ -110,12 +109,7 @@ class _Channel:
     ) -> None:
         self._sizes, self._link, self._limit = problem.sizes, link, limit
         self._boundary, self.memory = simulation.boundary, list(simulation.memory)
-        costs, ran = [], set()
-        for index in schedule:
-            op = problem.ops[index]
-            costs.append(op.replay_cost if index in ran else op.cost)
-            ran.add(index)
-        self._ends = list(accumulate(costs))
+        self._ends = finishing_times(problem, schedule)
         self._free_at = self._busy = self._stalled = 0.0
 
     @property

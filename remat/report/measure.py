@@ -3,21 +3,57 @@
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 
 from remat._torch import allocations
+from remat.plan.budget import format_bytes
 
 
-def peak_bytes(step: Callable[[], object], device: torch.device | str = "cpu") -> int:
-    """The most held at once during `step`, above what was held before. Clear gradients first."""
-    device = torch.device(device)
+@dataclass(frozen=True)
+class Measurement:
+    peak_bytes: int
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"peak {format_bytes(self.peak_bytes)} in {self.seconds:.3g} s"
+
+
+def measure(step: Callable[[], object], device: torch.device | str | None = None) -> Measurement:
+    """Run `step()` once, and read the most that it held at once above what was held before.
+
+    Clear gradients first, and take the steps that compile. The `device` is by default the accelerator if
+    that holds any tensor, and otherwise the CPU, where only the calling thread is seen.
+    """
+    if not callable(step):
+        raise TypeError("measure takes a function: remat.measure(lambda: model(x).backward())")
+    device = _in_use() if device is None else torch.device(device)
+    seconds = 0.0
+
+    def timed() -> None:
+        nonlocal seconds
+        start = time.perf_counter()
+        step()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        seconds = time.perf_counter() - start
+
     gc.collect()
     if device.type == "cpu":
-        return max(accumulate(allocations(step, device)), default=0)
+        return Measurement(max(accumulate(allocations(timed, device), initial=0)), seconds)
+    torch.accelerator.synchronize(device)
     torch.accelerator.reset_peak_memory_stats(device)
     before = torch.accelerator.memory_allocated(device)
-    step()
-    return torch.accelerator.max_memory_allocated(device) - before
+    timed()
+    return Measurement(torch.accelerator.max_memory_allocated(device) - before, seconds)
+
+
+def _in_use() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return (
+        accelerator if accelerator and torch.accelerator.memory_allocated() else torch.device("cpu")
+    )

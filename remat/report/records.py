@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field, is_dataclass
+from types import UnionType
+from typing import Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 
 Action: TypeAlias = Literal["saved", "recomputed", "offloaded"]
 
@@ -56,17 +57,8 @@ class GraphReport:
     sizes: dict[str, int] = field(default_factory=dict)  # the largest planned for, where they vary
     sliced: tuple[SliceReport, ...] = ()
     advice: tuple[str, ...] = ()  # on what would lower the peak
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> GraphReport:
-        nested = {
-            "tensors": tuple(TensorReport(**tensor) for tensor in fields["tensors"]),
-            "at_peak": tuple(Holding(**holding) for holding in fields["at_peak"]),
-            "caveats": tuple(fields["caveats"]),
-            "sliced": tuple(SliceReport(**loop) for loop in fields.get("sliced", ())),
-            "advice": tuple(fields.get("advice", ())),
-        }
-        return cls(**{**fields, **nested})
+    memory: tuple[int, ...] = ()  # the most that is held in each equal part of its time
+    baseline_memory: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -87,3 +79,39 @@ class EagerReport:
     function: str
     source: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Point:
+    peak_bytes: int
+    added_compute: float
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What `explain` adds to a report."""
+
+    device: str
+    weight_bytes: int
+    optimizer_bytes: int
+    curve: tuple[Point, ...]  # from the least peak to the fastest plan
+    notes: tuple[str, ...]
+
+
+def from_plain(kind: Any, data: Any) -> Any:
+    """The inverse of `asdict` and a trip through JSON. Raises TypeError for data of another shape."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if data is None else from_plain(arguments[0], data)
+    if is_dataclass(kind) and isinstance(data, dict):
+        hints = get_type_hints(kind)
+        return kind(**{name: from_plain(hints[name], data[name]) for name in hints if name in data})  # type: ignore[operator]
+    if origin is tuple and isinstance(data, list):
+        return tuple(from_plain(arguments[0], item) for item in data)
+    if origin is dict and isinstance(data, dict):
+        return {key: from_plain(arguments[1], value) for key, value in data.items()}
+    if (origin is Literal and data in arguments) or type(data) is kind:
+        return data
+    if kind is float and type(data) is int:
+        return float(data)
+    raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {data!r:.40}")

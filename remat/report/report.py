@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
-from remat.report.records import EagerReport, GraphReport, SliceReport, StepReport, TensorReport
-from remat.report.table import render, render_eager, render_step
+from remat.report import page, table
+from remat.report.records import (
+    EagerReport,
+    GraphReport,
+    Outlook,
+    SliceReport,
+    StepReport,
+    TensorReport,
+    from_plain,
+)
 
 FORMAT_VERSION = 1
-
-_NO_GRAPH = (
-    "remat has seen no training graph yet. Run a step with gradients enabled first. If you have, "
-    "Dynamo ran the code eagerly: TORCH_LOGS=graph_breaks,recompiles shows why."
-)
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +30,7 @@ class Report:
     graphs: tuple[GraphReport, ...]
     step: StepReport | None = None
     eager: tuple[EagerReport, ...] = ()
+    outlook: Outlook | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -58,13 +64,54 @@ class Report:
             **json.loads(json.dumps(asdict(self))),
         }
 
+    @classmethod
+    def from_dict(cls, data: Any) -> Report:
+        """The inverse of `to_dict`."""
+        version = data.get("version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ValueError(f"this report has format version {version}. Upgrade remat to read it.")
+        try:
+            if version != FORMAT_VERSION:
+                raise TypeError("it has no format version")
+            return from_plain(cls, data)
+        except TypeError as error:
+            raise ValueError(f"this is not a report that remat saved: {error}") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a page if the name ends in .html, and otherwise as JSON, which `load` reads."""
+        is_page = Path(path).suffix.lower() in (".html", ".htm")
+        text = self.to_html() if is_page else json.dumps(self.to_dict())
+        Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        try:
+            return cls.from_dict(json.loads(Path(path).read_bytes()))
+        except ValueError as error:
+            raise ValueError(
+                f"cannot load {os.fspath(path)!r} as a JSON report: {error}"
+            ) from error
+
+    def to_html(self) -> str:
+        """A page that needs no other file."""
+        return page.document(self._repr_html_())
+
     @property
     def _parts(self) -> Sequence[GraphReport | StepReport]:
         return [self.step] if self.step else self.graphs
 
-    def __repr__(self) -> str:
+    @property
+    def _titled(self) -> dict[str, GraphReport]:
         several = len(self.graphs) > 1
-        titles = [f"remat, graph {i + 1}" if several else "remat" for i in range(len(self.graphs))]
-        sections = [render_step(self.step)] if self.step else []
-        sections += map(render, titles, self.graphs) if self.graphs else [_NO_GRAPH]
-        return "\n\n".join([*sections, *map(render_eager, self.eager)])
+        return {
+            f"remat, graph {i}" if several else "remat": g for i, g in enumerate(self.graphs, 1)
+        }
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._titled, self.step, self.eager, self.outlook)
+
+    def __repr__(self) -> str:
+        sections = [table.render_step(self.step)] if self.step else []
+        sections += [table.render(*titled) for titled in self._titled.items()] or [table.NO_GRAPH]
+        sections += [table.render_outlook(self.outlook, self.peak_bytes)] if self.outlook else []
+        return "\n\n".join([*sections, *map(table.render_eager, self.eager)])

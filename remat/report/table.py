@@ -9,13 +9,32 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from remat.plan.budget import format_bytes
-from remat.report.records import EagerReport, GraphReport, SliceReport, StepReport, TensorReport
+from remat.report.records import (
+    EagerReport,
+    GraphReport,
+    Holding,
+    Outlook,
+    SliceReport,
+    StepReport,
+    TensorReport,
+)
 
-_HEADER = ("module", "op", "action", "count", "size", "reason", "source")
-_RIGHT_ALIGNED = {"count", "size"}
+HEADER = ("module", "op", "action", "count", "size", "reason", "source")
+RIGHT_ALIGNED = {"count", "size"}
+
+
+NO_GRAPH = (
+    "remat has seen no training graph yet. Run a step with gradients enabled first. If you have, "
+    "Dynamo ran the code eagerly: TORCH_LOGS=graph_breaks,recompiles shows why."
+)
 
 
 def render(title: str, graph: GraphReport) -> str:
+    body = rows(graph)
+    return "\n".join(summary(title, graph) + (["", *_columns([HEADER, *body])] if body else []))
+
+
+def summary(title: str, graph: GraphReport) -> list[str]:
     budget = "" if graph.budget_bytes is None else f", budget {format_bytes(graph.budget_bytes)}"
     totals = {
         action: format_bytes(sum(t.bytes for t in graph.tensors if t.action == action))
@@ -37,9 +56,7 @@ def render(title: str, graph: GraphReport) -> str:
         lines.append(f"leaves {format_bytes(graph.loss_room_bytes)} for a loss outside the graph")
     lines += [f"note: {caveat}" for caveat in graph.caveats]
     lines += [f"to use less: {advice}" for advice in graph.advice]
-    if rows := _rows([*map(_Row.of_loop, graph.sliced), *map(_Row.of_tensor, graph.tensors)]):
-        lines += ["", *_columns([_HEADER, *rows])]
-    return "\n".join(lines)
+    return lines
 
 
 def render_step(step: StepReport) -> str:
@@ -49,6 +66,26 @@ def render_step(step: StepReport) -> str:
         f"up to {format_bytes(step.outside_bytes)} is held between graphs and by eager code",
     ]
     return "\n".join(lines + [f"note: {caveat}" for caveat in step.caveats])
+
+
+def on_device(outlook: Outlook, peak: int) -> list[Holding]:
+    parts = {
+        "weights": outlook.weight_bytes,
+        "optimizer state": outlook.optimizer_bytes,
+        "the step's peak": peak,
+    }
+    return [Holding(*part) for part in (*parts.items(), ("in all", sum(parts.values())))]
+
+
+def render_outlook(outlook: Outlook, peak: int) -> str:
+    parts = (f"{part.what} {format_bytes(part.bytes)}" for part in on_device(outlook, peak))
+    lines = [f"{'peak':>10}  {'in all':>10}  added time"]
+    for point in reversed(outlook.curve):
+        whole = on_device(outlook, point.peak_bytes)[-1].bytes
+        sizes = f"{format_bytes(point.peak_bytes):>10}  {format_bytes(whole):>10}"
+        lines.append(f"{sizes}  {point.added_compute:>10.0%}" + "  <" * (point.peak_bytes == peak))
+    lines += ["", f"on {outlook.device}: {', '.join(parts)}"]
+    return "\n".join(lines + [f"note: {note}" for note in outlook.notes])
 
 
 def render_eager(eager: EagerReport) -> str:
@@ -79,10 +116,10 @@ class _Row(NamedTuple):
         return cls(loop.module, loop.op, action, loop.bytes, f"in {loop.when}", loop.source)
 
 
-def _rows(rows: Sequence[_Row]) -> list[tuple[str, ...]]:
+def rows(graph: GraphReport) -> list[tuple[str, ...]]:
     """Numbered modules that are treated alike share a row."""
     groups = defaultdict(list)
-    for row in rows:
+    for row in (*map(_Row.of_loop, graph.sliced), *map(_Row.of_tensor, graph.tensors)):
         op = row.op.removeprefix("aten.").removesuffix(".default")
         family = tuple(re.split(r"(?<![^.])\d+(?![^.])", row.module, maxsplit=1))
         groups[family, op, row.action, row.reason, PurePath(row.source).name].append(row)
@@ -115,7 +152,7 @@ def _modules(group: Sequence[_Row]) -> str:
 def _columns(rows: list[tuple[str, ...]]) -> list[str]:
     printable = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*printable, strict=True)]
-    aligns = [">" if name in _RIGHT_ALIGNED else "<" for name in _HEADER]
+    aligns = [">" if name in RIGHT_ALIGNED else "<" for name in HEADER]
     return [
         "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)).rstrip()
         for row in printable

@@ -6,7 +6,6 @@ from expecttest import assert_expected_inline
 
 import remat
 from remat import policies
-from remat.report.records import GraphReport
 from tests.support import Stack
 
 
@@ -38,6 +37,6 @@ def test_the_dict_is_versioned_json_whose_bytes_add_up():
     report = report_of(Stack(depth=2), policies.save_nothing())
     stored = json.loads(json.dumps(report.to_dict()))
     assert (stored["version"], stored["peak_bytes"]) == (1, report.peak_bytes)
-    assert GraphReport.from_dict(stored["graphs"][0]) == report.graphs[0]
+    assert remat.Report.from_dict(stored) == report
     assert sum(part["bytes"] for part in stored["graphs"][0]["at_peak"]) == report.peak_bytes
     assert report.planning_seconds > 0

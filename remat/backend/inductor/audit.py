@@ -170,7 +170,7 @@ class _Ledger:
         for result in results:
             if isinstance(result, ir.MultiOutput) and result.get_name() in V.graph.removed_buffers:
                 self._release(result.get_name())
-        if node is not None and results:
+        if node is not None and node.target in (offload.SEND, offload.FETCH):
             self._hold_in_ticket(kernel, node, results[0].get_name())
         return _scratch(kernel, self.device)
 
@@ -178,10 +178,8 @@ class _Ledger:
         """A tensor in flight lives as long as the ticket of its transfer."""
         if node.target is offload.SEND:
             held = self._variables.get(kernel.inputs[0].get_name(), [])
-        elif node.target is offload.FETCH:
-            held = [self._new_storage(node.meta[INCOMING_KEY])]
         else:
-            return
+            held = [self._new_storage(node.meta[INCOMING_KEY])]
         self._bind(ticket, self._variables[ticket] + held)
 
     def _allocate(self, buffer: Any) -> None:

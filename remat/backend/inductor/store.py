@@ -18,7 +18,7 @@ from remat.backend.request import Outcome, Request, cache_folder
 from remat.plan.allot import Usage
 from remat.plan.problem import Problem
 from remat.report import files
-from remat.report.records import GraphReport
+from remat.report.records import GraphReport, from_plain
 
 _VERSION = 3
 
@@ -64,7 +64,7 @@ def load(key: str) -> Record | None:
         return Record(
             outcome
             and Outcome(
-                GraphReport.from_dict(outcome["report"]),
+                from_plain(GraphReport, outcome["report"]),
                 Usage(**outcome["usage"]),
                 tuple(map(Problem.from_dict, outcome["forms"])),
             )

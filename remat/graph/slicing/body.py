@@ -12,6 +12,7 @@ from torch import fx
 
 from remat._torch import aot, storage_id, tree_map, tree_map_only
 from remat.graph import nodes
+from remat.graph.lower import Scratch
 from remat.graph.scratch import scratch_bytes
 from remat.graph.slicing.loop import HALF_PRECISION_BLOCKS, Loop, Ref, Values
 from remat.graph.slicing.sizes import node_for
@@ -62,12 +63,12 @@ def products(loop: Loop, body: fx.Graph) -> Iterator[fx.Node]:
             )
 
 
-def product_bytes(product: fx.Node) -> int:
+def product_bytes(product: fx.Node, scratch: Scratch = scratch_bytes) -> int:
     """What adding a product to its total takes: in half precision, a block of it and a float copy."""
     value = product.meta["val"]
     rows = aot.concrete(value.shape[-2])
     block = nodes.nbytes(product) // max(rows, 1) * -(-rows // HALF_PRECISION_BLOCKS)
-    return scratch_bytes(product, value.device) + (3 * block if value.element_size() < 4 else 0)
+    return scratch(product, value.device) + (3 * block if value.element_size() < 4 else 0)
 
 
 def call(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:

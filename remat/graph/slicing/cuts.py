@@ -65,17 +65,21 @@ def _simulate(loop: Loop, each: Slice, compiler: Compiler) -> tuple[int, float]:
     step = Step(body.graph, defaultdict(Origin), len(loop.outputs), set(body.graph.nodes), set())
     problem = compiler.lower(step).problem
     memory = simulate(problem, tuple(range(len(problem.ops)))).memory
-    peak = max(*memory, memory[-1] + max(map(product_bytes, added), default=0))
+    adding = max((product_bytes(product, compiler.scratch) for product in added), default=0)
+    peak = max(*memory, memory[-1] + adding)
 
     seconds = sum(op.cost for op in problem.ops)
-    seconds += sum(costs.seconds([p], [*p.all_input_nodes, p], step.device) for p in added)
+    seconds += sum(
+        compiler.costs.seconds([p], [*p.all_input_nodes, p], step.device, True) for p in added
+    )
     parts = (
         step.outputs[loop.outputs.index(r.parts[0])] for r in loop.results if len(r.parts) == 1
     )
     moved = 2 * sum(map(nodes.nbytes, parts))
-    if step.device.type == "cpu":
+    device = getattr(compiler.costs, "on", None) or step.device
+    if device.type == "cpu":
         inputs = zip(body.graph.find_nodes(op="placeholder"), loop.operands, strict=True)
         weights = [node for node, port in inputs if port.axis is None]
         moved += _PACKING * sum(map(nodes.nbytes, weights + added))
-    seconds += moved / costs.rates_of(step.device).bandwidth
+    seconds += moved / costs.rates_of(device).bandwidth
     return peak, seconds + _SECONDS_PER_PORT * (len(loop.operands) + len(loop.results))

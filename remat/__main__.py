@@ -1,0 +1,5 @@
+"""`python -m remat`."""
+
+from remat.cli.main import main
+
+raise SystemExit(main())

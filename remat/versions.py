@@ -1,0 +1,26 @@
+"""The releases of PyTorch that remat's tests have passed on."""
+
+from __future__ import annotations
+
+import functools
+import re
+import warnings
+
+import torch
+
+OLDEST, NEWEST = (2, 13), (2, 13)
+
+
+def check_torch() -> None:
+    _check(str(torch.__version__))
+
+
+@functools.cache
+def _check(version: str) -> None:
+    if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
+        oldest, newest = (".".join(map(str, release)) for release in (OLDEST, NEWEST))
+        warnings.warn(
+            f"remat works with torch {oldest} to {newest}, and this is torch {version}. It relies on "
+            f"PyTorch's internals, so expect failures. Run: pip install 'torch=={newest}.*'",
+            stacklevel=4,
+        )

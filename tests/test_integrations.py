@@ -1,0 +1,146 @@
+"""The entry point, Hugging Face and Lightning, each against the real library."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+import remat
+from remat import versions
+from tests.support import Stack, peak_bytes
+
+
+def test_the_backend_is_found_by_its_name_and_takes_options():
+    model, x, seen = Stack(), torch.randn(1024, 16), []
+
+    def policy(ctx, op, *args, **kwargs):
+        seen.append((torch._inductor.config.max_autotune, torch._inductor.config.size_asserts))
+
+    options = {"budget": "1.5MiB", "compiler": "aten", "policy": policy}
+    inductors = {"mode": "max-autotune-no-cudagraphs", "size_asserts": False}
+    run = torch.compile(model, backend="remat", options=options | inductors)
+    run(x).backward()
+    model.zero_grad()
+    assert peak_bytes(lambda: run(x).backward()) <= remat.last_report().peak_bytes <= 1.5 * 2**20
+    assert set(seen) == {(True, False)}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budgte": "1GiB"}, "Did you mean 'budget'"),
+        ({"budget": 6}, "ambiguous"),
+        ({"mode": "fast"}, "Unrecognized mode"),
+    ],
+)
+def test_a_wrong_option_is_an_error_at_the_first_step(options, message):
+    with pytest.raises(ValueError, match=message):
+        torch.compile(Stack(depth=1), backend="remat", options=options)(torch.randn(4, 16))
+
+
+def test_another_release_of_torch_is_named_at_first_use(monkeypatch):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        versions._check.cache_clear()
+        remat.remat_backend()
+    monkeypatch.setattr(torch, "__version__", "2.4.1+cpu")
+    with pytest.warns(UserWarning, match=r"this is torch 2\.4\.1"):
+        remat.remat_backend()
+
+
+def gpt2():
+    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    ends = {"bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(
+        vocab_size=4096, n_embd=16, n_layer=1, n_head=2, **no_dropout, **ends
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def test_lora_under_trainer_has_the_losses_of_a_plain_run_and_saves_as_one(tmp_path):
+    peft = pytest.importorskip("peft")
+    base = gpt2()
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, init_lora_weights=False)
+    plain = peft.get_peft_model(copy.deepcopy(base), lora)
+    ours, logits = copy.deepcopy(plain), 4 * 128 * 4096 * 4
+    options = {"budget": logits // 2, "slicing": True, "compiler": "aten"}
+    backend = remat.huggingface.compile_for_training(ours, **options)
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(4096, (24, 128))]
+
+    def train(model):
+        arguments = transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=2, max_steps=3,
+            learning_rate=0.01, logging_steps=1, use_cpu=True, disable_tqdm=True,
+        )  # fmt: skip
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4])
+        trainer.train()
+        losses = [entry["loss"] for entry in trainer.state.log_history[:3]]
+        return torch.tensor([*losses, trainer.evaluate()["eval_loss"]])
+
+    torch.testing.assert_close(train(plain), train(ours))
+    assert backend.report().sliced
+    ids = torch.randint(4096, (4, 128))
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "checkpoint-3")
+    torch.testing.assert_close(loaded(ids).logits, ours.eval()(ids).logits)
+
+    def step():
+        ours.train()(
+            input_ids=ids, labels=ids, num_items_in_batch=ids.count_nonzero()
+        ).loss.backward()
+
+    step()
+    assert peak_bytes(step) <= logits // 2
+
+
+def test_a_copy_of_a_compiled_model_trains_its_own_weights():
+    model, ids = gpt2().train(), torch.randint(4096, (1, 8))
+    remat.huggingface.compile_for_training(model, compiler="aten")
+    twin = copy.deepcopy(model)
+    output = twin(ids, labels=ids)
+    output.loss.backward()
+    assert output.logits is None
+    assert model.lm_head.weight.grad is None
+    assert twin.lm_head.weight.grad is not None
+
+
+def test_remats_checkpoint_serves_as_a_models_own():
+    plain, ids, asked = gpt2().train(), torch.randint(4096, (2, 16)), set()
+    ours = copy.deepcopy(plain)
+    remat.huggingface.checkpoint_layers(
+        ours, lambda ctx, op, *args, **kwargs: asked.add(ctx.module)
+    )
+    for model in (plain, ours):
+        model(ids, labels=ids).loss.backward()
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, plain)))
+    assert "mlp.c_fc" in asked
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_lightning(whole):
+    lightning = pytest.importorskip("lightning")
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Stack(depth=4)
+
+        def training_step(self, batch, index):
+            loss = self.net(batch)
+            if not whole:  # Dynamo cannot trace it
+                self.log("loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    plain, batches = Task(), list(torch.randn(3, 1024, 16))
+    ours, backend = copy.deepcopy(plain), remat.remat_backend(budget="1.5MiB", compiler="aten")
+    if not whole:
+        ours.net.compile(backend=backend)
+    for task in (plain, torch.compile(ours, backend=backend) if whole else ours):
+        quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
+        lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(task, iter(batches))
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+    assert backend.report().peak_bytes <= 1.5 * 2**20 < backend.report().baseline_peak_bytes
