@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OTHER_TORCHES := 2.11 2.14
 
-.PHONY: test lint demo bench format
+.PHONY: test lint demo examples bench format versions
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup
@@ -17,6 +18,19 @@ format: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/python docs/examples/finetune.py
+
+examples: demo
+	$(BIN)/python docs/examples/lora.py
+	$(BIN)/python docs/examples/resnet.py
+	$(BIN)/torchrun --standalone --nproc-per-node 2 docs/examples/distributed.py --fsdp
+
+# The tests on the other releases of PyTorch that remat supports. Each takes several GB.
+versions: $(addprefix test-on-,$(OTHER_TORCHES))
+
+test-on-%:
+	$(PYTHON) -m venv build/torch-$*
+	build/torch-$*/bin/pip install --quiet "torch==$*.*" --editable ".[dev]"
+	build/torch-$*/bin/pytest -q -n 2 --dist loadgroup
 
 bench: .venv/installed
 	$(BIN)/python -m bench

@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 on Python's reference manual, with plain torch.compile and under a budget."""
+"""Fine-tunes distilgpt2 on Python's reference manual, with plain torch.compile and under budgets."""
 
 import copy
 import statistics
@@ -12,7 +12,7 @@ from remat import measure, remat_backend
 
 MODEL = "distilbert/distilgpt2"
 STEPS, BATCH, LENGTH = 4, 6, 256
-SHARE_OF_PLAIN_PEAK = 0.7
+SHARE_OF_PLAIN_PEAK, SHARE_WITH_SLICING = 0.7, 0.5
 MIB = 2**20
 
 
@@ -49,9 +49,7 @@ class Run:
         self.compiled = torch.compile(model, backend=backend)
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
         print(f"compiling: {name}", flush=True)
-        for _ in range(
-            2
-        ):  # the model has a graph break, so remat settles its plans in the second step
+        for _ in range(2):  # with a graph break, remat settles its plans in the second step
             self.compiled(batch).backward()
             self.optimizer.zero_grad()
         self.peak = measure(lambda: self.compiled(batch).backward(), batch.device).peak_bytes
@@ -77,12 +75,18 @@ def main():
     budget = int(SHARE_OF_PLAIN_PEAK * plain.peak)
     backend = remat_backend(budget=budget)
     ours = Run(f"remat, budget {budget / MIB:.0f} MiB", model, backend, batches[0])
+
+    # Left unset, this is logged between the logits and the loss, which breaks the graph there.
+    model.model.loss_type = "ForCausalLM"
+    budget = int(SHARE_WITH_SLICING * plain.peak)
+    backend = remat_backend(budget=budget, slicing=True)
+    sliced = Run(f"slicing, budget {budget / MIB:.0f} MiB", model, backend, batches[0])
     for batch in batches:
-        plain.step(batch)
-        ours.step(batch)
+        for run in (plain, ours, sliced):
+            run.step(batch)
 
     print(f"\n{backend.report()}\n\n{'':24}{'peak MiB':>9}{'step s':>8}  losses")
-    for run in (plain, ours):
+    for run in (plain, ours, sliced):
         losses = " ".join(f"{loss:.4f}" for loss in run.losses)
         print(f"{run.name:24}{run.peak / MIB:9.0f}{statistics.median(run.seconds):8.2f}  {losses}")
 

@@ -170,7 +170,8 @@ def split(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Cut a joint graph at `saved`, in the calling convention that AOTAutograd's runtime expects."""
     symbols = [node for node in saved if partitioners.is_sym_node(node)]
-    opaque = [node for node in saved if partitioners.is_opaque_node(node)]
+    is_opaque = getattr(partitioners, "is_opaque_node", lambda node: False)  # not in 2.11
+    opaque = list(filter(is_opaque, saved))
     others = {*symbols, *opaque}
     primals = [node for node in joint.graph.nodes if partitioners._is_primal(node)]
     static = set(static_inputs)
@@ -178,9 +179,9 @@ def split(
         joint,
         [node for node in saved if node not in others],
         saved_sym_nodes=symbols,
-        saved_opaque_nodes=opaque,
         num_fwd_outputs=num_fwd_outputs,
         static_lifetime_input_nodes=OrderedSet(p for i, p in enumerate(primals) if i in static),
+        **({"saved_opaque_nodes": opaque} if opaque else {}),  # type: ignore[arg-type]
     )
     return (
         partitioners.thread_graphsafe_rng_from_hops(raise_getitems(forward), is_backward=False),

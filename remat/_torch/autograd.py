@@ -107,7 +107,26 @@ def active_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
 
 def save_input(tensor: torch.Tensor) -> Any:
     """Save a tensor as an op would, through the active hooks. The result has `unpack()`."""
-    return torch._C._autograd._make_saved_tensor(tensor, is_output=False)
+    make = getattr(torch._C._autograd, "_make_saved_tensor", None)  # not in 2.11
+    return make(tensor, is_output=False) if make else _SavedByNode(tensor)
+
+
+class _Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
+        ctx.save_for_backward(*tensors)
+        with torch._C._DisableTorchDispatch():
+            return anchor.new_empty(0)
+
+
+class _SavedByNode:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.enable_grad():
+            anchor = torch.empty(0, device="cpu", requires_grad=True)
+        self._result = _Save.apply(anchor, [tensor])
+
+    def unpack(self) -> torch.Tensor:
+        return self._result.grad_fn.saved_tensors[0]
 
 
 def version(tensor: torch.Tensor) -> int:

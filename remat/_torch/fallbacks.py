@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -36,10 +37,15 @@ class Fallbacks:
     def _note_recompile_limits(self) -> None:
         limit = torch._dynamo.config.recompile_limit
         for code in filter(None, (ref() for ref in convert_frame.input_codes.seen)):
-            if eval_frame._get_total_cache_entry_count(code) >= limit:
+            if _cache_entries(code) >= limit:
                 self._reasons[code.co_name, f"{code.co_filename}:{code.co_firstlineno}"] = (
                     f"it was compiled {limit} times, which is torch._dynamo.config.recompile_limit"
                 )
+
+
+def _cache_entries(code: Any) -> int:
+    count = getattr(eval_frame, "_get_total_cache_entry_count", None)  # not in 2.11
+    return count(code) if count else len(eval_frame._debug_get_cache_entry_list(code))
 
 
 def _refused_recompiles() -> int:

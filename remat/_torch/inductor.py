@@ -12,32 +12,24 @@ import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.utils import get_metrics_context
-from torch._inductor import config, inductor_prims, ir, lowering, virtualized
+from torch._inductor import config, custom_graph_pass, inductor_prims, ir, lowering, virtualized
 from torch._inductor.codegen import wrapper
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.custom_graph_pass import (
-    CustomGraphPass,
-    CustomPartitionerFn,
-    CustomSchedulerPass,
-    get_custom_graph_passes,
-)
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.exc import InvalidCxxCompiler
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from remat._torch.aot import FakeTensorMode, concrete_expression, planning_for
 
 __all__ = [
-    "CustomGraphPass",
     "CustomPartitionerFn",
-    "CustomSchedulerPass",
     "InvalidCxxCompiler",
     "V",
     "compile_fx",
     "compile_fx_inner",
     "config",
     "get_cpp_compiler",
-    "get_custom_graph_passes",
     "inductor_prims",
     "ir",
     "lowering",
@@ -47,6 +39,24 @@ __all__ = [
 T = TypeVar("T")
 
 V: Any = virtualized.V  # the graph being compiled, whose scheduler remat adjusts
+
+
+# 2.11 has no class of its own for a scheduler's passes.
+_SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", object)
+
+
+class CustomPass(CustomGraphPass, _SchedulerPass):
+    """Inductor caches a compile only if its passes are of its own classes."""
+
+
+def after_users_passes(ours: CustomPass) -> Any:
+    """A value for `post_grad_custom_pre_pass` that keeps what the user has set."""
+    theirs = config.post_grad_custom_pre_pass
+    if hasattr(custom_graph_pass, "get_custom_graph_passes"):
+        return [*custom_graph_pass.get_custom_graph_passes(theirs), ours]
+    if theirs is None:
+        return ours
+    return lambda graph: (theirs(graph), ours(graph))  # type: ignore[operator]
 
 
 def as_lowering(function: Any) -> Any:

@@ -100,7 +100,7 @@ class Scene:
             autograd.set_function_modes([])
             enter(_disable_current_modes())
             enter(utils._disable_saved_tensors_hooks_during_tracing())
-            enter(torch.compiler._compile_session_context())
+            enter(getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)())
             enter(_guards.compile_context(_guards.CompileContext(self._compile_id)))
             enter(_guards.tracing(_guards.TracingContext(self._mode)))
             enter(utils.get_metrics_context())

@@ -182,6 +182,7 @@ class _Partitioner(Keyed, inductor.CustomPartitionerFn):
         compiler = replace(
             ATEN if question.compiler == ATEN.name else INDUCTOR,
             scratch=functools.partial(scratch.rough_bytes, on=question.device),
+            audit_loop=None,
             costs=Estimates(question.device),
         )
         origins = inherit(gm.graph, self.request.sites)

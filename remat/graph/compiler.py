@@ -16,6 +16,7 @@ from remat.graph.offload import Allowance
 from remat.graph.scratch import scratch_bytes
 from remat.graph.slicing.loop import INTERPRETED
 from remat.graph.step import Step
+from remat.plan.problem import Cut
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Compiler:
     scratch: Scratch = scratch_bytes
     fix_layout: FixLayout | None = None
     costs: Costs = field(default_factory=Estimates)
+    audit_loop: Callable[[fx.Node, Cut], int] | None = None  # None if the simulation is exact
     allowance: Allowance = field(default_factory=Allowance)
 
     def lower(self, step: Step) -> Lowered:

@@ -12,10 +12,12 @@ from remat.graph.lower import CUTS_KEY, Lowered
 from remat.graph.slicing.choose import drafts
 from remat.graph.slicing.cuts import cuts_of
 from remat.graph.step import Step
-from remat.plan.problem import Cut, Problem
+from remat.plan.forms import Choice
+from remat.plan.problem import Cut, Op, Problem
 
 # A tensor this much smaller than the gradients and outputs cannot matter to the peak.
 _NEGLIGIBLE = 32
+_TOLERANCE = 0.01  # of the peak
 
 
 class Forms:
@@ -35,6 +37,22 @@ class Forms:
                 self.lowered.append(made[0])
                 self.problems.append(made[1])
             yield self.problems[index]
+
+    def correct(self, choice: Choice) -> bool:
+        """Scale the memory of the choice's loops to what they really take. Returns whether it changed."""
+        audit, ratios = self._compiler.audit_loop, {}
+        for op, task in zip(choice.problem.ops, self.lowered[choice.form].tasks, strict=True):
+            if audit and op.cut and task.node:
+                real = audit(task.node, op.cut)
+                if abs(real - op.cut.scratch) > choice.peak * _TOLERANCE:
+                    ratios[task.node.args[2]] = real / op.cut.scratch
+        for index, lowered in enumerate(self.lowered if ratios else ()):
+            ops = (
+                _scaled(op, ratios.get(task.node.args[2], 1)) if op.cuts and task.node else op
+                for op, task in zip(self.problems[index].ops, lowered.tasks, strict=True)
+            )
+            self.problems[index] = replace(self.problems[index], ops=tuple(ops))
+        return bool(ratios)
 
     def _make(self, step: Step, slicing: bool) -> Iterator[tuple[Lowered, Problem]]:
         lowered = self._compiler.lower(step.copy() if slicing else step)
@@ -60,3 +78,8 @@ class Forms:
                     overrules=draft.overrules,
                 ),
             )
+
+
+def _scaled(op: Op, ratio: float) -> Op:
+    cuts = tuple(replace(cut, scratch=round(ratio * cut.scratch)) for cut in op.cuts)
+    return replace(op, cuts=cuts).with_cut(cuts[0])

@@ -15,6 +15,7 @@ from remat.graph.emit import emit
 from remat.graph.forms import Forms
 from remat.graph.lower import Lowered
 from remat.graph.origins import Origins
+from remat.graph.scratch import SCRATCH_KEY
 from remat.graph.step import Step, read_step
 from remat.plan.budget import Bytes, Least, Share
 from remat.plan.forms import Choice, least, plain, unbudgeted, under
@@ -94,7 +95,12 @@ class Planner:
         if isinstance(target, Share):
             limit = int(target.fraction * unbudgeted(forms).peak)
         room = 0 if limit is None else _loss_room(self._step)
-        choice = _choose(forms, target) if limit is None else under(forms, limit, room)
+
+        def choose() -> Choice:
+            return _choose(forms, target) if limit is None else under(forms, limit, room)
+
+        if forms.correct(choice := choose()):
+            choice = choose()
         lowered = forms.lowered[choice.form]
         _check_obeyed(lowered, choice.simulation)
         seconds = time.perf_counter() - self._started
@@ -115,6 +121,8 @@ def emit_plan(
     for op, task in zip(plan.problem.ops, plan.lowered.tasks, strict=True):
         if op.cut and task.node:
             task.node.update_arg(3, op.cut.longest)
+            if compiler.audit_loop:
+                task.node.meta[SCRATCH_KEY] = compiler.audit_loop(task.node, op.cut)
     return emit(joint, plan.lowered, plan.choice, static_inputs or [], compiler.fix_layout)
 
 

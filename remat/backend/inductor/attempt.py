@@ -14,7 +14,7 @@ from remat._torch import aot, dynamo, inductor, tree_leaves
 from remat.backend.inductor import steer
 from remat.backend.inductor.audit import Footprint, Holdings, distinct_bytes
 from remat.backend.inductor.kernels import certain_peak, fix_layout, kind, scratch
-from remat.backend.inductor.loops import COMPILED, audit_loops
+from remat.backend.inductor.loops import COMPILED, audited_scratch
 from remat.backend.inductor.rounds import Peaks, Rounds
 from remat.backend.inductor.steered import compile_steered
 from remat.backend.request import Request
@@ -28,7 +28,7 @@ from remat.plan.parts import usage_of
 
 log = logging.getLogger("remat")
 
-INDUCTOR = Compiler("inductor", COMPILED, kind, scratch, fix_layout)
+INDUCTOR = Compiler("inductor", COMPILED, kind, scratch, fix_layout, audit_loop=audited_scratch)
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,7 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
         self._plan = planner.plan(self._rounds.target)
         self._returned_count = count
         static = kwargs.get("static_lifetime_input_indices")
-        passes = emit_plan(gm, self._plan, static, INDUCTOR)
-        for each in passes:
-            audit_loops(each.graph)
-        return passes
+        return emit_plan(gm, self._plan, static, INDUCTOR)
 
     def _compile_pass(self, gm: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         self.compiled_anything = True

@@ -14,11 +14,11 @@ from remat._torch import aot, inductor
 from remat.backend.inductor.audit import Holdings, distinct_bytes
 from remat.backend.inductor.steered import compile_steered
 from remat.graph import nodes
-from remat.graph.scratch import SCRATCH_KEY
 from remat.graph.slicing.axis import FIRST, LAST
 from remat.graph.slicing.body import product_bytes, products, trace_body
 from remat.graph.slicing.cuts import kinds_of_slice, loop_of
 from remat.graph.slicing.loop import Loop, Values, define_loop_op
+from remat.plan.problem import Cut
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,8 @@ _body_of = functools.cache(_Body)
 COMPILED = define_loop_op("sliced_by_inductor", _body_of)
 
 
-def audit_loops(graph: fx.Graph) -> None:
-    """Compile each loop's body, and note on its node what that really takes."""
-    for node in graph.find_nodes(op="call_function", target=COMPILED):
-        loop, sizes = loop_of(node)
-        slices = kinds_of_slice(loop, sizes, aot.argument(node, "longest"))
-        node.meta[SCRATCH_KEY] = max(_body_of(loop).compile(each.values).peak for each in slices)
+def audited_scratch(node: fx.Node, cut: Cut) -> int:
+    """What a loop really takes. This compiles its body."""
+    loop, sizes = loop_of(node)
+    slices = kinds_of_slice(loop, sizes, cut.longest)
+    return max(_body_of(loop).compile(each.values).peak for each in slices)

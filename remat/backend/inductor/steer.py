@@ -15,8 +15,7 @@ from torch import fx
 
 from remat._torch import tree_leaves
 from remat._torch.inductor import (
-    CustomGraphPass,
-    CustomSchedulerPass,
+    CustomPass,
     V,
     as_lowering,
     buffer_bytes,
@@ -45,7 +44,7 @@ class Keyed:
         return str, (self.key,)
 
 
-class Hook(Keyed, CustomGraphPass, CustomSchedulerPass):
+class Hook(Keyed, CustomPass):
     def __init__(self, function: Callable[[Any], Any], key: str) -> None:
         self.function, self.key = function, key
 

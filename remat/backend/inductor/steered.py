@@ -40,12 +40,12 @@ def compile_steered(
         return scheduled
 
     key = f"{store.source_digest()} {holdings} {threshold} {sizes} {builds}"
-    theirs = inductor.get_custom_graph_passes(inductor.config.post_grad_custom_pre_pass)
+    storing = steer.Hook(steer.store_far_reaching_values, key)
     with (
         philox.vectorised(),
         inductor.config.patch(
             custom_partitioner_fn=None,  # graphs that come out equal share a cache entry
-            post_grad_custom_pre_pass=[*theirs, steer.Hook(steer.store_far_reaching_values, key)],
+            post_grad_custom_pre_pass=inductor.after_users_passes(storing),
             _pre_fusion_custom_pass=steer.Hook(steer.fuse_only_nearby, key),
             _post_fusion_custom_pass=steer.Hook(audit, key),
             reorder_for_peak_memory=False,

@@ -18,7 +18,8 @@ from remat.graph.step import Step
 from remat.plan.problem import Cut
 from remat.plan.simulate import simulate
 
-_ALWAYS, _MOST = 64, 1024  # slices: more than the first are allowed only while they cost little
+_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
+_ALWAYS = 64  # more slices are allowed only while they cost little
 _SECONDS_PER_PORT = 2e-5  # of Python, in each slice
 _PACKING = 3  # passes over a matmul's weight, or its gradient, in which a CPU's BLAS rearranges it
 
@@ -54,8 +55,7 @@ def kinds_of_slice(loop: Loop, sizes: list[int], longest: int) -> list[Slice]:
 
 
 def _lengths(length: int, least: int) -> Iterator[int]:
-    halves = (-(-length // 2**power) for power in range(1, _MOST.bit_length()))
-    yield from dict.fromkeys(max(each, least) for each in halves)
+    yield from dict.fromkeys(max(-(-length // count), least) for count in _COUNTS)
 
 
 def _simulate(loop: Loop, each: Slice, compiler: Compiler) -> tuple[int, float]:
