@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from remat.devices import device_of
+from remat.devices import main_device
 from remat.offload.files import checked_folder
 from remat.plan.budget import Fit, parse_budget
 from remat.policy.answers import PolicyLike, as_policy
@@ -152,7 +152,7 @@ def _check_model(model: object) -> None:
 
 def _target_device(model: nn.Module, device: torch.device | str | None) -> torch.device:
     try:
-        given = device_of(list(model.parameters())) if device is None else torch.device(device)
+        given = main_device(list(model.parameters())) if device is None else torch.device(device)
     except RuntimeError as error:
         raise ValueError(f'device={device!r} is unknown. Pass one such as "cuda".') from error
     if given.type != "meta":

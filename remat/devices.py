@@ -26,9 +26,10 @@ _GROUP_FILES = {  # by controller: none in cgroup v2, and "memory" in v1
 }
 
 
-def device_of(inputs: Any) -> torch.device:
-    devices = (leaf.device for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
-    return next(devices, torch.device("cpu"))
+def main_device(tensors: Any) -> torch.device:
+    """The one whose memory matters: the accelerator, if any tensor is on one."""
+    devices = (leaf.device for leaf in tree_leaves(tensors) if isinstance(leaf, torch.Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def allocated_bytes(device: torch.device) -> int:

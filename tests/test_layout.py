@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "report": {"_torch", "plan"},
     "eager": {"_torch", "devices", "errors", "offload", "plan", "policy", "versions"},
     "cli": {"api", "backend", "errors", "huggingface", "plan"},
-    "graph": {"_torch", "errors", "offload", "plan", "policy", "report"},
+    "graph": {"_torch", "devices", "errors", "offload", "plan", "policy", "report"},
     "backend": {"_torch", "api", "devices", "errors", "plan", "policy", "report", "graph"},
 }
 

@@ -27,6 +27,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from remat._torch import tree_leaves
 from remat._torch.aot import SYMBOLIC, concrete
 
 __all__ = ["TorchDynamoException", "cache_dir", "disable", "functorch_config"]
@@ -126,6 +127,11 @@ def with_random_inputs_as_traced(gm: fx.GraphModule, compiled: Callable[..., Any
         return compiled(*(arg.to(dtypes[i]) if i in dtypes else arg for i, arg in enumerate(args)))
 
     return disable(run) if dtypes else compiled
+
+
+def example_tensors(gm: fx.GraphModule) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("example_value") for node in gm.graph.nodes])
+    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def context_fn_of(body: fx.GraphModule) -> Callable[[], tuple[Any, Any]] | None:

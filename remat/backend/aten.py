@@ -11,7 +11,7 @@ from torch import fx
 from remat._torch import dynamo
 from remat.backend.request import Outcome, Request
 from remat.graph.compiler import ATEN
-from remat.graph.describe import describe, out_of_reach
+from remat.graph.describe import describe_or_refuse
 from remat.graph.origins import Origins, inherit
 from remat.graph.partition import emit_plan
 from remat.plan.parts import usage_of
@@ -37,10 +37,7 @@ class Partitioner:
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         origins, request = self._origins(joint.graph), self._request
         plan = request.planner(joint, origins, num_fwd_outputs, ATEN).plan(request.target)
-        fails = plan.budget is not None and plan.simulation.peak > plan.budget
-        report = describe(plan, ATEN.name, is_least=fails or request.is_lean)
-        if fails and plan.budget is not None:
-            raise out_of_reach(plan.budget, report.peak_bytes, report.at_peak, [report])
+        report = describe_or_refuse(plan, ATEN.name, is_least=request.is_lean)
         self.outcomes.append(request.outcome(plan, report, usage_of(plan.choice)))
         return emit_plan(joint, plan, static_lifetime_input_indices, ATEN)
 

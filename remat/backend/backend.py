@@ -15,8 +15,9 @@ from remat._torch.fallbacks import Fallbacks
 from remat.backend.placement import Placement, Placements
 from remat.backend.request import Options, Request
 from remat.backend.step.conductor import Conductor
-from remat.backend.step.graph import Graph, NoBackwardError, Variant, compile_with
+from remat.backend.step.graph import Graph, NoBackwardError, compile_with
 from remat.backend.step.limit import Limit
+from remat.backend.step.menu import Variant
 from remat.backend.survey import Survey
 from remat.errors import AnswerTypeError, RematError
 from remat.plan.budget import Budget

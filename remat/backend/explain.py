@@ -22,7 +22,7 @@ from remat.errors import AnswerTypeError, RematError
 from remat.graph import scratch
 from remat.graph.compiler import ATEN
 from remat.graph.costs import Estimates
-from remat.graph.describe import describe, out_of_reach
+from remat.graph.describe import describe_or_refuse
 from remat.graph.origins import inherit
 from remat.graph.partition import Planner
 from remat.plan.budget import Budget, Fit
@@ -193,10 +193,7 @@ class _Partitioner(Keyed, inductor.CustomPartitionerFn):
 def _report(planner: Planner, question: Question) -> Report:
     assert not isinstance(question.budget, Fit)
     plan = planner.plan(question.budget)
-    fails = plan.budget is not None and plan.simulation.peak > plan.budget
-    graph = describe(plan, question.compiler, is_least=fails)
-    if fails and plan.budget is not None:
-        raise out_of_reach(plan.budget, graph.peak_bytes, graph.at_peak, [graph])
+    graph = describe_or_refuse(plan, question.compiler)
     question.progress("trying other budgets")
     cost = plan.forms[0].cost
     choices = curve(planner.forms, plan.choice)

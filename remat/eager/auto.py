@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from remat._torch import tree_leaves
-from remat.devices import allocated_bytes, capacity_bytes, device_of
+from remat.devices import allocated_bytes, capacity_bytes, main_device
 from remat.eager.arguments import positive_int, ratio
 from remat.eager.checkpoint import checkpoint
 from remat.eager.config import CheckpointConfig
@@ -108,7 +108,7 @@ class AutoCheckpointer:
         if not torch.is_grad_enabled():
             return forward_fn(input)
         if self._step is None or depth <= self._step.depth:
-            self._step = self._next_step(device_of(input))
+            self._step = self._next_step(main_device(input))
         step = self._step
         step.depth, self._calls = depth, self._calls + 1
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from remat.devices import allocated_bytes, capacity_bytes, device_of
+from remat.devices import allocated_bytes, capacity_bytes, main_device
 from remat.eager.arguments import positive_int
 from remat.eager.blocks import find_blocks
 from remat.eager.checkpoint import checkpoint
@@ -114,7 +114,7 @@ def _forward(
     """As a partial on the instance, this leaves `state_dict` alone, and copies and pickles."""
     forward = functools.partial(type(layer).forward, layer) if own_forward is None else own_forward
     if threshold is not None and not torch.compiler.is_dynamo_compiling():
-        device = device_of(args)
+        device = main_device(args)
         if allocated_bytes(device) <= threshold * capacity_bytes(device):
             return forward(*args, **kwargs)
     return checkpoint(call_with, forward, args, kwargs, offload_dir=tier)

@@ -1,23 +1,20 @@
-"""Puts a plan in the user's terms: the report, and the error for a budget out of reach."""
+"""Puts a plan in the user's terms."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
 from torch import fx
 
 from remat._torch import aot
-from remat.errors import BudgetError
-from remat.graph import nodes
+from remat.graph import advice, nodes
 from remat.graph.lower import Role
 from remat.graph.partition import Plan
-from remat.graph.slicing.choose import can_slice
 from remat.graph.slicing.rewrite import HIDDEN_KEY, Hidden
 from remat.offload.parcel import can_leave
-from remat.plan.budget import format_bytes
 from remat.plan.forms import Choice, plain
 from remat.plan.problem import Ban
 from remat.plan.simulate import finishing_times
@@ -26,9 +23,9 @@ from remat.report.records import Action, GraphReport, Holding, SliceReport, Tens
 
 _LARGEST_SHOWN = 4
 _MOMENTS = 160
-_GROUPS = GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
-    "gradients",
-    "outputs, which the caller holds",
+_GROUPS = _GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
+    advice.GRADIENTS,
+    advice.OUTPUTS,
     "gradients of the outputs",
     "scratch space",
     "other tensors",
@@ -48,35 +45,21 @@ def describe(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphRepor
         loss_room_bytes=plan.room_left,
         tensors=tuple(_tensors(plan)),
         at_peak=tuple(_at_peak(plan)),
-        caveats=tuple(_caveats(plan)),
-        sizes={f"the data-dependent {name}": n for name, n in _data_dependent(plan).items()},
+        caveats=tuple(advice.caveats(plan)),
+        sizes={f"the data-dependent {name}": n for name, n in advice.data_dependent(plan).items()},
         sliced=tuple(_loops(plan)),
-        advice=tuple(_advice(plan, is_least=is_least)),
+        advice=tuple(advice.ways_to_less(plan, is_least=is_least)),
         memory=_over_time(plan.choice),
         baseline_memory=_over_time(plain(plan.forms[0])),
     )
 
 
-def out_of_reach(
-    budget: int, least: int, holdings: Sequence[Holding], graphs: Sequence[GraphReport]
-) -> BudgetError:
-    """`holdings` make up the `least` peak there is, and `graphs` are the plans that reach it."""
-    lines = [
-        f"no plan fits in {format_bytes(budget)}; "
-        f"the least reachable peak is {format_bytes(least)} ({least} bytes).",
-        *(f"{format_bytes(part.bytes):>12}  {part.what}" for part in holdings),
-    ]
-    advice = dict.fromkeys(each for graph in graphs for each in graph.advice)
-    remedies = [*advice, "use a smaller batch or shorter sequences"]
-    held = {part.what: part.bytes for part in holdings}
-    if held.get(GRADIENTS, 0) > least / 4:
-        remedies.append("freeze some parameters")
-    if held.get(_OUTPUTS, 0) > least / 10 and not any("return" in each for each in advice):
-        remedies.append("compute the loss inside the compiled function and return only that")
-    if any("MUST_" in tensor.reason for graph in graphs for tensor in graph.tensors):
-        remedies.append("change the policy's MUST answers to PREFER")
-    lines.append(f"Raise the budget, or {', or '.join(remedies)}.")
-    return BudgetError("\n".join(lines), least)
+def describe_or_refuse(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphReport:
+    """For a plan whose simulated peak is the last word."""
+    if plan.budget is None or plan.simulation.peak <= plan.budget:
+        return describe(plan, compiler, is_least=is_least)
+    report = describe(plan, compiler, is_least=True)
+    raise advice.out_of_reach(plan.budget, report.peak_bytes, report.at_peak, [report])
 
 
 def _over_time(choice: Choice) -> tuple[int, ...]:
@@ -98,28 +81,6 @@ def _loops(plan: Plan) -> Iterator[SliceReport]:
             yield SliceReport(
                 origin.op, origin.module, origin.source, hidden.bytes, op.cut.count, when
             )
-
-
-def _advice(plan: Plan, *, is_least: bool) -> Iterator[str]:
-    step, simulation = plan.lowered.step, plan.simulation
-    held = (plan.lowered.sources[value] for value in simulation.live_at(simulation.peak_step))
-    made = [node for node in held if node is not None and node.op == "call_function"]
-    outputs = set(map(nodes.base_of, step.outputs))
-    if plan.slicing:
-        widest = max(outputs.intersection(made), key=nodes.nbytes, default=None)
-        if widest and nodes.nbytes(widest) > simulation.peak / 10:
-            origin = step.origins[widest]
-            yield (
-                f"return only the loss, with no graph break before it, since the output of "
-                f"{origin.module or origin.op} ({format_bytes(nodes.nbytes(widest))}) is returned, as "
-                "logits often are, and so cannot be sliced"
-            )
-    elif is_least:
-        returned = set(map(nodes.base_of, step.graph.output_node().all_input_nodes))
-        widest = max((n for n in made if n not in returned), key=nodes.nbytes, default=None)
-        matters = widest and nodes.nbytes(widest) > simulation.peak / 10
-        if widest and matters and can_slice(step, nodes.numel(widest)):
-            yield "pass slicing=True to compute the widest tensors a slice at a time"
 
 
 def _tensors(plan: Plan) -> list[TensorReport]:
@@ -232,30 +193,7 @@ def _label(plan: Plan, value: int) -> str:
     if aot.is_tangent(node):
         return _TANGENTS
     if plan.problem.values[value].returned:
-        return _OUTPUTS if node in step.forward else GRADIENTS
+        return _OUTPUTS if node in step.forward else _GRADIENTS
     origin = step.origins[node]
     what = (origin.name or origin.op or node.name) + ("" if node in step.forward else " (backward)")
     return "  ".join(filter(None, (what, origin.module, PurePath(origin.source).name)))
-
-
-def _data_dependent(plan: Plan) -> dict[str, int]:
-    bounds = plan.lowered.bounds.items()
-    return dict(
-        sorted((str(symbol), int(n)) for symbol, n in bounds if aot.depends_on_data(symbol))
-    )
-
-
-def _caveats(plan: Plan) -> list[str]:
-    caveats = []
-    if plan.room_left < plan.loss_room:
-        caveats.append(
-            f"the budget leaves only {format_bytes(plan.room_left)} for the loss, which is computed "
-            f"outside the graph and may need {format_bytes(plan.loss_room)}. Compute the loss inside "
-            "the compiled function, or raise the budget."
-        )
-    if aot.ASSUMED_DATA_DEPENDENT_SIZE in _data_dependent(plan).values():
-        caveats.append(
-            f"a size that depends on data is assumed to be at most {aot.ASSUMED_DATA_DEPENDENT_SIZE}. "
-            "Give its real bound with torch._check(size <= ...)."
-        )
-    return caveats

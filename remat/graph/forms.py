@@ -10,7 +10,7 @@ from remat.graph import nodes
 from remat.graph.compiler import Compiler
 from remat.graph.lower import CUTS_KEY, Lowered
 from remat.graph.slicing.choose import drafts
-from remat.graph.slicing.cuts import cuts_of
+from remat.graph.slicing.cuts import cuts_of, description_of
 from remat.graph.step import Step
 from remat.plan.forms import Choice
 from remat.plan.problem import Cut, Op, Problem
@@ -39,16 +39,18 @@ class Forms:
             yield self.problems[index]
 
     def correct(self, choice: Choice) -> bool:
-        """Scale the memory of the choice's loops to what they really take. Returns whether it changed."""
+        """Scale the memory of the choice's loops to their audit. Returns whether any changed."""
         audit, ratios = self._compiler.audit_loop, {}
         for op, task in zip(choice.problem.ops, self.lowered[choice.form].tasks, strict=True):
             if audit and op.cut and task.node:
                 real = audit(task.node, op.cut)
                 if abs(real - op.cut.scratch) > choice.peak * _TOLERANCE:
-                    ratios[task.node.args[2]] = real / op.cut.scratch
+                    ratios[description_of(task.node)] = real / op.cut.scratch
         for index, lowered in enumerate(self.lowered if ratios else ()):
             ops = (
-                _scaled(op, ratios.get(task.node.args[2], 1)) if op.cuts and task.node else op
+                _scaled(op, ratios.get(description_of(task.node), 1))
+                if op.cuts and task.node
+                else op
                 for op, task in zip(self.problems[index].ops, lowered.tasks, strict=True)
             )
             self.problems[index] = replace(self.problems[index], ops=tuple(ops))
@@ -61,12 +63,12 @@ class Forms:
         if not slicing:
             return
         returned = sum(int(value.size) for value in whole.values if value.returned)
-        cuts: dict[object, tuple[Cut, ...]] = {}  # layers share theirs
+        cuts: dict[str, tuple[Cut, ...]] = {}  # layers share theirs
         for draft in drafts(step, self._compiler.loop_op, returned // _NEGLIGIBLE):
             for node in filter(nodes.is_loop, draft.graph.nodes):
-                if node.args[2] not in cuts:
-                    cuts[node.args[2]] = cuts_of(node, self._compiler)
-                node.meta[CUTS_KEY] = cuts[node.args[2]]
+                if description_of(node) not in cuts:
+                    cuts[description_of(node)] = cuts_of(node, self._compiler)
+                node.meta[CUTS_KEY] = cuts[description_of(node)]
             lowered = self._compiler.lower(draft.step.copy())
             problem = lowered.problem.bind(lowered.bounds)
             yield (

@@ -15,7 +15,7 @@ from remat.graph.emit import emit
 from remat.graph.forms import Forms
 from remat.graph.lower import Lowered
 from remat.graph.origins import Origins
-from remat.graph.scratch import SCRATCH_KEY
+from remat.graph.slicing.cuts import apply_cut
 from remat.graph.step import Step, read_step
 from remat.plan.budget import Bytes, Least, Share
 from remat.plan.forms import Choice, least, plain, unbudgeted, under
@@ -120,9 +120,7 @@ def emit_plan(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     for op, task in zip(plan.problem.ops, plan.lowered.tasks, strict=True):
         if op.cut and task.node:
-            task.node.update_arg(3, op.cut.longest)
-            if compiler.audit_loop:
-                task.node.meta[SCRATCH_KEY] = compiler.audit_loop(task.node, op.cut)
+            apply_cut(task.node, op.cut, compiler)
     return emit(joint, plan.lowered, plan.choice, static_inputs or [], compiler.fix_layout)
 
 

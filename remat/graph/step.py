@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from remat._torch import OpOverload, aot, tree_leaves
+from remat.devices import main_device
 from remat.graph import nodes
 from remat.graph.origins import Origin, Origins
 from remat.plan.problem import Ban
@@ -51,9 +52,7 @@ class Step:
 
     @cached_property
     def device(self) -> torch.device:
-        """The device whose memory the budget is about: the accelerator, if there is one."""
-        devices = (tensor.device for node in self.graph.nodes for tensor in nodes.tensors(node))
-        return next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        return main_device([nodes.tensors(node) for node in self.graph.nodes])
 
     @cached_property
     def mutated_inputs(self) -> list[fx.Node]:

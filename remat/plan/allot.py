@@ -13,6 +13,8 @@ K = TypeVar("K", bound=Hashable)
 # Saved bytes that do not raise the peak still take room that another call might use.
 _OFF_PEAK = 0.05
 
+UNLIMITED = 2**62
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -117,8 +119,8 @@ class Allotment:
 
     def _slacks(self, call: int) -> tuple[int, int, int]:
         span, slack = self._spans[call], self._slack
-        backward = slack[span.end] if span.has_backward else 2**62
-        return slack[span.start], min(slack[span.start + 1 : span.end], default=2**62), backward
+        backward = slack[span.end] if span.has_backward else UNLIMITED
+        return slack[span.start], min(slack[span.start + 1 : span.end], default=UNLIMITED), backward
 
     def _worth(self, call: int, usage: Usage, least_slack: int) -> float | None:
         """Price saved per byte added to the step's peak, or None if there is no gain or no room."""

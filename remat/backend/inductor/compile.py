@@ -15,7 +15,8 @@ from remat.backend.inductor.attempt import INDUCTOR, Attempt, Audit
 from remat.backend.inductor.rounds import Rounds
 from remat.backend.request import Outcome, Request
 from remat.errors import RematError
-from remat.graph.describe import describe, out_of_reach
+from remat.graph.advice import out_of_reach
+from remat.graph.describe import describe
 
 
 def compile_graph(

@@ -8,15 +8,16 @@ from typing import Any
 
 from remat._torch import autograd, ddp_has_rebuilt_buckets
 from remat.backend.placement import Placement
-from remat.backend.step.graph import Graph, Variant
+from remat.backend.step.graph import Graph
 from remat.backend.step.limit import Limit
+from remat.backend.step.menu import Variant
 from remat.backend.step.observer import Observer
 from remat.backend.step.progress import Progress
 from remat.backend.step.ranks import Ranks
 from remat.backend.step.routine import Course, Routine
 from remat.backend.step.shapes import Sizes
 from remat.errors import BudgetError
-from remat.graph.describe import out_of_reach
+from remat.graph.advice import out_of_reach
 from remat.plan.budget import Bytes
 from remat.report.records import StepReport
 

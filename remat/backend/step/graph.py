@@ -13,28 +13,17 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from remat._torch import aot, autograd, default_store, dynamo, inner_tensors, tree_leaves
+from remat._torch import aot, autograd, default_store, dynamo, inner_tensors
 from remat._torch.late import Scene, UnmetAssumptionError
 from remat.backend.request import Outcome, Request
+from remat.backend.step.menu import Menu, Variant
 from remat.backend.step.shapes import Shapes, Sizes, covers
+from remat.devices import main_device
 from remat.graph.partition import Target
-from remat.plan.allot import Usage
-from remat.plan.forms import plain, unbudgeted
-from remat.plan.parts import Lean, ladder, usage_of
-from remat.plan.problem import Problem
+from remat.plan.parts import Lean
 from remat.policy.modules import calling_modules
 
 COMPILERS = {"inductor": "remat.backend.inductor.compile", "aten": "remat.backend.aten"}
-
-
-@dataclass(frozen=True, eq=False)
-class Variant:
-    """The graph compiled for one plan. It is right for every size, and is sure to fit up to `bounds`."""
-
-    run: Callable[..., Any]
-    outcome: Outcome
-    bounds: Sizes
-    labelled_bounds: Sizes  # by the inputs that have those sizes
 
 
 class NoBackwardError(Exception):
@@ -74,9 +63,7 @@ class Graph:
     def of(
         cls, gm: fx.GraphModule, inputs: Sequence[Any], compiler: str, request: Request
     ) -> Graph:
-        values = tree_leaves([node.meta.get("example_value") for node in gm.graph.nodes])
-        devices = (value.device for value in values if isinstance(value, torch.Tensor))
-        device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        device = main_device(dynamo.example_tensors(gm))
         trained = [v for v in inputs if isinstance(v, torch.Tensor) and v.requires_grad]
         weights = inner_tensors(v for v in trained if isinstance(v, nn.Parameter))
         results = (
@@ -112,7 +99,7 @@ class Graph:
     def at(self, bounds: Sizes) -> Menu:
         key = tuple(bounds.values())
         if key not in self._menus:
-            self._menus[key] = Menu(self, bounds)
+            self._menus[key] = Menu(bounds, self.compile)
         return self._menus[key]
 
     def lean_covering(self, sizes: Sizes) -> Variant | None:
@@ -160,42 +147,3 @@ class Graph:
                 return (self.original or self).first.run(*args)
 
         return run, outcome
-
-
-class Menu:
-    """A graph's plans for one set of bounds."""
-
-    def __init__(self, graph: Graph, bounds: Sizes) -> None:
-        self.graph, self.bounds = graph, bounds
-        self.variants: dict[Target, Variant] = {}
-
-    def get(self, target: Target) -> Variant:
-        if target not in self.variants:
-            self.variants[target] = variant = self.graph.compile(target, self.bounds)
-            if (
-                isinstance(target, Lean)
-                and variant.outcome.report.peak_bytes > 2 * target.unless_under
-            ):
-                self.variants.setdefault(Lean(), variant)
-        return self.variants[target]
-
-    @property
-    def forms(self) -> tuple[Problem, ...]:
-        return max((variant.outcome.forms for variant in self.variants.values()), key=len)
-
-    @functools.cached_property
-    def fastest(self) -> Usage:
-        return usage_of(unbudgeted(self.forms))
-
-    @property
-    def plain(self) -> Usage:
-        """With every op run once."""
-        if None in self.variants and not self.fastest.price:
-            return self.variants[None].outcome.usage
-        return usage_of(plain(self.forms[0]))
-
-    @functools.cached_property
-    def ladder(self) -> dict[Target, Usage]:
-        usages = (variant.outcome.usage for variant in self.variants.values())
-        leanest = min(usages, key=lambda usage: usage.saved)
-        return dict(ladder(self.forms, self.fastest, leanest).items())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from remat.devices import free_bytes
+from remat.plan.allot import UNLIMITED
 from remat.plan.budget import Bytes, Fit, Least, Share
 
 _MARGIN = 0.1  # of the free memory, for fragmentation, libraries' workspaces and the compiler
@@ -45,5 +46,5 @@ class Limit:
         target = self.target(weight_bytes)
         if isinstance(target, Share):
             # The whole is the peak with no budget, however much eager code adds to it.
-            return int(target.fraction * baseline()) if target.fraction < 1 else 2**62
+            return int(target.fraction * baseline()) if target.fraction < 1 else UNLIMITED
         return target.count if isinstance(target, Bytes) else least

@@ -12,7 +12,8 @@ from typing import Any
 from remat._torch import autograd, tree_leaves
 from remat.backend.placement import Placement
 from remat.backend.step import outside
-from remat.backend.step.graph import Graph, Variant
+from remat.backend.step.graph import Graph
+from remat.backend.step.menu import Variant
 from remat.backend.step.observer import Observer
 from remat.backend.step.routine import Call, Course, Routine
 from remat.backend.step.shapes import Sizes

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from remat.backend.step.graph import Graph, Variant
+from remat.backend.step.graph import Graph
 from remat.backend.step.limit import Limit
+from remat.backend.step.menu import Variant
 from remat.backend.step.settle import Slot, settle
 from remat.backend.step.shapes import Sizes, covers, volume
 from remat.backend.step.summary import shortfall, summarize
@@ -58,6 +59,7 @@ class _Lesson:
 
     calls: list[Call]
     trace: Trace
+    least: int
     limit: int
 
 
@@ -108,11 +110,11 @@ class Routine:
         if len(calls) > 1:
             self._graph.may_be_alone = False
         lesson = self._lesson_at_bounds(calls, trace, weight_bytes)
-        if _least(lesson) > lesson.limit and any(c.variant.bounds != c.sizes for c in calls):
+        if lesson.least > lesson.limit and any(c.variant.bounds != c.sizes for c in calls):
             self.reach /= 2
             exact = [replace(c, variant=c.key[0].at(c.sizes).get(Lean())) for c in calls]
             lesson = self._lesson_at_bounds(exact, trace, weight_bytes)
-        if _least(lesson) > lesson.limit:
+        if lesson.least > lesson.limit:
             return shortfall(lesson.trace, [call.variant for call in lesson.calls], lesson.limit)
         self._waited += 1
         if self._waited > _PATIENCE or self._surprise.keys() <= {call.key for call in calls}:
@@ -167,8 +169,8 @@ class Routine:
             fastest = (slot.menu.get(None) if slot.menu else slot.lean for slot in slots)
             return max(trace.load([v.outcome.usage for v in fastest], guesses=False))
 
-        least = _least(_Lesson(calls, trace, 0))
-        return _Lesson(calls, trace, self._limit.resolve(least, baseline, weight_bytes))
+        least = max(trace.load([call.variant.outcome.usage for call in calls], guesses=False))
+        return _Lesson(calls, trace, least, self._limit.resolve(least, baseline, weight_bytes))
 
 
 def _slots(calls: Sequence[Call]) -> list[Slot]:
@@ -176,8 +178,3 @@ def _slots(calls: Sequence[Call]) -> list[Slot]:
         Slot(call.variant, None if call.is_steady else call.key[0].at(call.variant.bounds))
         for call in calls
     ]
-
-
-def _least(lesson: _Lesson) -> int:
-    usages = [call.variant.outcome.usage for call in lesson.calls]
-    return max(lesson.trace.load(usages, guesses=False))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from remat.backend.step.graph import Menu, Variant
+from remat.backend.step.menu import Menu, Variant
 from remat.graph.partition import Target
 from remat.plan.allot import Allotment, Trace, Usage
 from remat.plan.parts import Within, outputs_bytes, usage_of, within

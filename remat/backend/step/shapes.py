@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from remat._torch import aot, dynamo, tree_leaves
+from remat._torch import aot, dynamo
 
 Sizes: TypeAlias = dict[str, int]
 """By the name of their symbol."""
@@ -25,8 +25,7 @@ def volume(sizes: Sizes) -> int:
 
 class Shapes:
     def __init__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        values = tree_leaves([node.meta.get("example_value") for node in gm.graph.nodes])
-        counts: list[Any] = [value.numel() for value in values if isinstance(value, torch.Tensor)]
+        counts: list[Any] = [tensor.numel() for tensor in dynamo.example_tensors(gm)]
         self._counts = {c.node.expr: c for c in counts if isinstance(c, torch.SymInt)}.values()
         in_sizes = {symbol.name for count in self._counts for symbol in aot.bounds(count)}
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from remat.backend.step.graph import Variant
+from remat.backend.step.menu import Variant
 from remat.backend.step.settle import Slot
 from remat.errors import BudgetError
-from remat.graph.describe import GRADIENTS, out_of_reach
-from remat.plan.allot import Trace
+from remat.graph.advice import GRADIENTS, out_of_reach
+from remat.plan.allot import UNLIMITED, Trace
 from remat.plan.budget import format_bytes
 from remat.report.records import Holding, StepReport
 
@@ -30,7 +30,7 @@ def summarize(
             "compiled function, or raise the budget."
         )
     return StepReport(
-        budget_bytes=limit if limit < 2**62 else peak,
+        budget_bytes=limit if limit < UNLIMITED else peak,
         peak_bytes=peak,
         baseline_peak_bytes=max(trace.load(plain)),
         outside_bytes=max(moment.seen + moment.guessed for moment in trace.moments),

@@ -11,6 +11,7 @@ from remat._torch import aot
 from remat.graph import costs, nodes
 from remat.graph.compiler import Compiler
 from remat.graph.origins import Origin
+from remat.graph.scratch import SCRATCH_KEY
 from remat.graph.slicing.axis import FIRST, LAST, LENGTH
 from remat.graph.slicing.body import product_bytes, products, trace_body
 from remat.graph.slicing.loop import Loop, Slice, bind, decode
@@ -45,7 +46,18 @@ def cuts_of(node: fx.Node, compiler: Compiler) -> tuple[Cut, ...]:
 def loop_of(node: fx.Node) -> tuple[Loop, list[int]]:
     """With the sizes that it is planned for."""
     sizes = [aot.concrete(size.meta["val"]) for size in aot.argument(node, "sizes")]
-    return decode(aot.argument(node, "description")), sizes
+    return decode(description_of(node)), sizes
+
+
+def description_of(node: fx.Node) -> str:
+    """Equal for loops that do the same."""
+    return aot.argument(node, "description")
+
+
+def apply_cut(node: fx.Node, cut: Cut, compiler: Compiler) -> None:
+    node.args = (*node.args[:-1], cut.longest)
+    if compiler.audit_loop:
+        node.meta[SCRATCH_KEY] = compiler.audit_loop(node, cut)
 
 
 def kinds_of_slice(loop: Loop, sizes: list[int], longest: int) -> list[Slice]:
