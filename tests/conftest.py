@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -7,3 +9,6 @@ def _fresh_torch():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     torch.compiler.reset()
+    # Each measured step starts with a collection, which would walk all that has been imported.
+    gc.collect()
+    gc.freeze()

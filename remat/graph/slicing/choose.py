@@ -10,6 +10,7 @@ from torch import fx
 
 from remat._torch import OpOverload, aot
 from remat.graph import nodes
+from remat.graph.costs import flops
 from remat.graph.slicing.axis import Axis, operands_of, shape_of
 from remat.graph.slicing.decompose import decompose
 from remat.graph.slicing.draft import Draft
@@ -23,6 +24,7 @@ from remat.policy.answers import CheckpointPolicy
 _MAX_FORMS, _MAX_WIDTHS = 4, 8
 _NEIGHBOURS = 64  # wide tensors around a seed whose shapes suggest axes
 _FINE_ENOUGH = 64  # slices
+_MAX_RUNS, _MAX_FLOPS = 4, 1.7  # times those of the run unsliced
 
 
 def drafts(step: Step, loop_op: OpOverload, least_bytes: int) -> Iterator[Draft]:
@@ -85,7 +87,13 @@ class _Option:
         whole = {tensor for stage in self.stages for tensor in stage.results}
         made = {t for op in self.run.ways if not is_free(op) for t in results_of(op)}
         spares = any(nodes.numel(tensor) >= width for tensor in made - whole)
-        return spares and all(map(self._obeys, self.stages))
+        return spares and self._is_frugal() and all(map(self._obeys, self.stages))
+
+    def _is_frugal(self) -> bool:
+        """Where a residual stream is wide, each layer's loop would compute all layers before it."""
+        ops = [op for stage in self.stages for op in stage.ops]
+        repeats_little = len(ops) <= _MAX_RUNS * len(set(ops))
+        return repeats_little and sum(map(flops, ops)) <= _MAX_FLOPS * sum(map(flops, set(ops)))
 
     def _obeys(self, stage: Stage) -> bool:
         step = self.run.draft.step
