@@ -60,6 +60,8 @@ def avoid_graph_breaks(model: nn.Module) -> None:
 
 
 class _Forward:
+    is_compiled = True  # tells the backend that its graph is all of the model
+
     def __init__(self, model: nn.Module, original: Callable[..., Any], backend: Backend) -> None:
         self._model, self.original, self._backend = model, original, backend
 

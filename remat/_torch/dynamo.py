@@ -159,6 +159,7 @@ def encloses_compiled_code(callers: Sequence[torch.nn.Module]) -> bool:
     """Whether any of these modules, which are being called, is not itself the compiled one."""
     wrappers = [module for module in callers if isinstance(module, OptimizedModule)]
     compiled = {*wrappers, *(wrapper._orig_mod for wrapper in wrappers)}
+    compiled.update(module for module in callers if getattr(module.forward, "is_compiled", False))
     return any(module not in compiled and not module._compiled_call_impl for module in callers)
 
 

@@ -38,7 +38,8 @@ class Scene:
         with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
         options: Any = types.SimpleNamespace(is_export=False, num_params_buffers=0)
-        self._inputs, self._awaited = process_inputs(list(inputs), options, self._mode, self._env)
+        faked: Any = process_inputs(list(inputs), options, self._mode, self._env)
+        self._inputs, self._awaited = faked if type(faked) is tuple else (faked, ())  # as in 2.11
         self._compile_id = _guards.CompileContext.current_compile_id()
         self._settings = [{key: getattr(c, key) for key in c._config} for c in _CONFIGS]
         self._autocast = {

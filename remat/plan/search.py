@@ -70,6 +70,7 @@ def _start(problem: Problem) -> Timeline:
         if timeline.is_saved(value):
             eviction = evict_banned(timeline, value)
             timeline.edit(eviction.add, eviction.remove)
+    timeline.forced_cost = timeline.added_cost
     return timeline
 
 
@@ -119,7 +120,9 @@ def floor(problem: Problem) -> int:
 
 def _sweep(timeline: Timeline, budget: int, bias: Bias) -> bool:
     forward = timeline.problem.forward_cost
-    max_cost = max(MAX_EXTRA_FORWARDS * forward - timeline.problem.surcharge, forward)
+    max_cost = max(
+        MAX_EXTRA_FORWARDS * forward - timeline.problem.surcharge, timeline.forced_cost + forward
+    )
     max_steps = 2000 + 40 * timeline.width
     return sweep(timeline, budget, max_cost=max_cost, max_steps=max_steps, bias=bias)
 

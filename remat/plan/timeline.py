@@ -43,6 +43,7 @@ class Timeline:
         self.reads: list[list[int]] = [[] for _ in problem.values]  # sorted times, per value
         self.repeats: set[int] = set()
         self.added_cost = self.added_price = 0.0
+        self.forced_cost = 0.0  # the part of that which bans demand, whatever the budget
         self.steps = 0  # work done so far, by which the search is bounded
 
         self._scratch = [op.scratch for op in ops]
