@@ -24,12 +24,13 @@ examples: demo
 	$(BIN)/python docs/examples/resnet.py
 	$(BIN)/torchrun --standalone --nproc-per-node 2 docs/examples/distributed.py --fsdp
 
-# The tests on the other releases of PyTorch that remat supports. Each takes several GB.
+# The tests on other releases of PyTorch, which do not pass yet. Each takes several GB.
 versions: $(addprefix test-on-,$(OTHER_TORCHES))
 
 test-on-%:
 	$(PYTHON) -m venv build/torch-$*
-	build/torch-$*/bin/pip install --quiet "torch==$*.*" --editable ".[dev]"
+	build/torch-$*/bin/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	build/torch-$*/bin/pip install --quiet "torch==$*.*"
 	build/torch-$*/bin/pytest -q -n 2 --dist loadgroup
 
 bench: .venv/installed

@@ -18,9 +18,9 @@ def check_torch() -> None:
 @functools.cache
 def _check(version: str) -> None:
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
-        oldest, newest = (".".join(map(str, release)) for release in (OLDEST, NEWEST))
+        releases = [".".join(map(str, release)) for release in sorted({OLDEST, NEWEST})]
         warnings.warn(
-            f"remat works with torch {oldest} to {newest}, and this is torch {version}. It relies on "
-            f"PyTorch's internals, so expect failures. Run: pip install 'torch=={newest}.*'",
+            f"remat works with torch {' to '.join(releases)}, and this is torch {version}. It relies on "
+            f"PyTorch's internals, so expect failures. Run: pip install 'torch=={releases[-1]}.*'",
             stacklevel=4,
         )
