@@ -59,12 +59,10 @@ def scaling():
         fitting(plan.problem, plan.budget, 0, rough=True)
         memory = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        print(f"{nodes} nodes: {plan.seconds:.1f} s at 30%, {memory / MIB:.1f} MiB of search state")
         least = seconds(lambda: smallest(plan.problem))
+        print(f"{nodes} nodes: {least:.1f} s of search at min")
         rows.append({"nodes": nodes, "seconds": plan.seconds, "min": least, "bytes": memory})
-        print(
-            f"{nodes} nodes: {plan.seconds:.1f} s at 30%, {least:.1f} s of search at min, "
-            f"{memory / MIB:.1f} MiB of search state"
-        )
         raise _PlannedError
 
     for layers in progress((9, 92), "tracing"):

@@ -17,6 +17,7 @@ from remat.plan.timeline import Timeline
 MAX_EXTRA_FORWARDS = 3.0
 _RESOLUTION = 0.01  # of the least peak
 _PATIENCE, _STALL = 200, 20  # rounds without a gain
+_LARGE = 300  # ops
 _ROUGHNESS = 24  # a rough search spends this many times less on improving its plan
 
 
@@ -129,7 +130,7 @@ def _sweep(timeline: Timeline, budget: int, bias: Bias) -> bool:
 
 def _allowance(timeline: Timeline) -> int:
     """Steps to spend on trying again. Large problems need few: there, one choice matters little."""
-    return min(1000 * timeline.width, 60_000)
+    return min(1000 * timeline.width, 60_000 if timeline.width <= _LARGE else 25_000)
 
 
 def _prune(timeline: Timeline, budget: int, rng: random.Random | None = None) -> None:
