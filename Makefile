@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-OTHER_TORCHES := 2.11 2.14
+OTHER_TORCHES := 2.11 2.12 2.14 2.15 2.16
 
 .PHONY: test lint demo examples bench format versions
 
@@ -24,14 +24,17 @@ examples: demo
 	$(BIN)/python docs/examples/resnet.py
 	$(BIN)/torchrun --standalone --nproc-per-node 2 docs/examples/distributed.py --fsdp
 
-# The tests on other releases of PyTorch, which do not pass yet. Each takes several GB.
+# The tests on the other supported releases of PyTorch. Each takes about 6 GB under build/.
 versions: $(addprefix test-on-,$(OTHER_TORCHES))
 
-test-on-%:
-	$(PYTHON) -m venv build/torch-$*
-	build/torch-$*/bin/pip install --quiet torch==2.13.0 --editable ".[dev]"
-	build/torch-$*/bin/pip install --quiet "torch==$*.*"
-	build/torch-$*/bin/pytest -q -n 2 --dist loadgroup
+test-on-%: build/torch-%/installed
+	build/torch-$*/bin/python -m pytest -q -n 2 --dist loadgroup
+
+.PRECIOUS: build/torch-%/installed
+build/torch-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "torch==$*.*" --editable ".[dev]"
+	touch $@
 
 bench: .venv/installed
 	$(BIN)/python -m bench

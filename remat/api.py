@@ -91,11 +91,12 @@ def explain(
     model = getattr(model, "_orig_mod", model)
     _check_model(model)
     from remat.backend import explain as explaining
+    from remat.backend.step.limit import STATES_PER_WEIGHT
 
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, (tuple, list)) or not isinstance(kwargs or {}, Mapping):
         raise TypeError("pass the model's inputs as a tuple of args, or a dict as kwargs=")
-    if optimizer not in explaining.STATES_PER_WEIGHT:
+    if optimizer not in STATES_PER_WEIGHT:
         raise ValueError(f'optimizer={optimizer!r} is unknown. Pass "adam", "momentum" or "sgd".')
     question = explaining.Question(
         *(as_policy(policy), parse_budget(budget), compiler, options),

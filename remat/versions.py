@@ -8,7 +8,7 @@ import warnings
 
 import torch
 
-OLDEST, NEWEST = (2, 13), (2, 13)
+OLDEST, NEWEST = (2, 11), (2, 16)
 
 
 def check_torch() -> None:

@@ -12,3 +12,7 @@ def _fresh_torch():
     # Each measured step starts with a collection, which would walk all that has been imported.
     gc.collect()
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked

@@ -29,7 +29,6 @@ __all__ = [
     "is_builtin",
     "is_view_op",
     "storage_id",
-    "traced_node",
     "tree_flatten",
     "tree_leaves",
     "tree_map",
@@ -62,18 +61,6 @@ def inner_tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
                 yield value
         elif is_traceable_wrapper_subclass(value):
             yield from inner_tensors(getattr(value, name) for name in value.__tensor_flatten__()[0])
-
-
-def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
-    """The node that stands for `tensor` in the graph that AOTAutograd is tracing, if it is."""
-    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    if mode is None:
-        return None
-    from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
-    from torch.fx.experimental.proxy_tensor import get_proxy_slot
-
-    slot = get_proxy_slot(mb_unwrap_functional_tensor(tensor), mode.tracer, None)
-    return None if slot is None else slot.proxy.node
 
 
 def is_distributed() -> bool:

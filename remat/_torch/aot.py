@@ -37,6 +37,8 @@ __all__ = [
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 ASSUMED_DATA_DEPENDENT_SIZE = 1024
+# Before 2.13, autograd holds a graph's tangents until its backward returns.
+HOLDS_TANGENTS = not hasattr(torch.autograd.Function, "boxed_grads_call")
 
 _planned: ContextVar[Mapping[str, int] | None] = ContextVar("planned", default=None)
 

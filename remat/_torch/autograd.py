@@ -105,6 +105,19 @@ def active_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def users_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost hooks that are not a checkpoint's."""
+    hooks = active_hooks()
+    return hooks and getattr(hooks[0], "_user_hooks", hooks)
+
+
+def checkpoint_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Any:
+    """Marked as PyTorch marks its own from 2.14, whose selective checkpoint objects to the user's."""
+    marked: Any = functools.partial(pack)
+    marked._checkpoint_internal, marked._user_hooks = True, users_hooks()
+    return torch.autograd.graph.saved_tensors_hooks(marked, unpack)
+
+
 def save_input(tensor: torch.Tensor) -> Any:
     """Save a tensor as an op would, through the active hooks. The result has `unpack()`."""
     make = getattr(torch._C._autograd, "_make_saved_tensor", None)  # not in 2.11

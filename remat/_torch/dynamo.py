@@ -10,6 +10,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
+from unittest import mock
 
 import torch
 import torch._inductor.config
@@ -99,14 +100,14 @@ def once(function: Callable[..., Any]) -> Iterator[None]:
         reset_code(function.__code__)
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """A failed trace logs and prints its graph, besides raising."""
+def export_quietly(model: torch.nn.Module, args: Any, kwargs: Any) -> torch.nn.Module:
+    """A failed export logs and prints its graph, and in 2.11 leaves a hook on every module."""
     level = logging.root.manager.disable
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
     logging.disable(logging.ERROR)
     try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            yield
+        with contextlib.redirect_stderr(io.StringIO()), mock.patch.dict(hooks):
+            return torch.export.export(model, args, kwargs, strict=False).module()
     finally:
         logging.disable(level)
 

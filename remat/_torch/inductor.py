@@ -60,8 +60,9 @@ def after_users_passes(ours: CustomPass) -> Any:
 
 
 def as_lowering(function: Any) -> Any:
-    """Make Inductor call `function` on its own IR when it meets it in a graph."""
+    """Make Inductor call `function` on its own IR when it meets it in a graph. It has no result."""
     function._inductor_lowering_function = True
+    function._inductor_lowering_output_metadata_fn = lambda *args: None  # needed from 2.14
     return function
 
 

@@ -41,7 +41,7 @@ class Scene:
         faked: Any = process_inputs(list(inputs), options, self._mode, self._env)
         self._inputs, self._awaited = faked if type(faked) is tuple else (faked, ())  # as in 2.11
         self._compile_id = _guards.CompileContext.current_compile_id()
-        self._settings = [{key: getattr(c, key) for key in c._config} for c in _CONFIGS]
+        self._settings = list(map(_settings_of, _CONFIGS))
         self._autocast = {
             kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in ("cpu", *(v.device.type for v in inputs if isinstance(v, torch.Tensor)))
@@ -107,6 +107,12 @@ class Scene:
             enter(utils.get_metrics_context())
             enter(utils.dynamo_timed("remat", log_pt2_compile_event=True))
             yield
+
+
+def _settings_of(config: Any) -> dict[str, Any]:
+    """A deprecated setting warns when read, and is either unused or an alias of another."""
+    current = (k for k, entry in config._config.items() if not getattr(entry, "deprecated", False))
+    return {key: getattr(config, key) for key in current}
 
 
 def _arrived(value: Any) -> Any:

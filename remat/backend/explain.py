@@ -6,7 +6,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import fx, nn
@@ -16,7 +16,7 @@ from remat.backend.inductor.attempt import INDUCTOR
 from remat.backend.inductor.steer import Keyed
 from remat.backend.placement import Placement
 from remat.backend.request import Options, Request
-from remat.backend.step.limit import Limit
+from remat.backend.step.limit import STATES_PER_WEIGHT, Limit
 from remat.backend.survey import Survey
 from remat.errors import AnswerTypeError, RematError
 from remat.graph import scratch
@@ -28,10 +28,11 @@ from remat.graph.partition import Planner
 from remat.plan.budget import Budget, Fit
 from remat.plan.forms import curve
 from remat.policy.answers import Policy
-from remat.report.records import Outlook, Point
+from remat.report.records import GraphReport, Outlook, Point
 from remat.report.report import Report
 
-STATES_PER_WEIGHT = {"adam": 2, "momentum": 1, "sgd": 0}
+Findings: TypeAlias = tuple[GraphReport, tuple[Point, ...]]
+"""The plan that was asked for, and the curve of the others."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,18 @@ class Question:
 class _AnsweredError(Exception):
     """Ends a compile as soon as there is a plan, or an error for the user."""
 
-    def __init__(self, answer: Report | Exception) -> None:
+    def __init__(self, answer: Findings | Exception) -> None:
         self.answer = answer
 
 
 def held_before(model: nn.Module, optimizer: str) -> tuple[int, int]:
     """The bytes of the model's own tensors, and of the optimizer's."""
-    trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
     own = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    return own, STATES_PER_WEIGHT[optimizer] * trained
+    return own, STATES_PER_WEIGHT[optimizer] * _trained_bytes(model)
+
+
+def _trained_bytes(model: nn.Module) -> int:
+    return sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
 
 
 def explain(
@@ -73,22 +77,21 @@ def explain(
     if isinstance(question.budget, Fit):
         if notes:
             raise ValueError('budget="fit" needs the device itself. Pass a size such as "6GiB".')
-        trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-        question = replace(question, budget=Limit(question.budget, device).target(trained))
+        budget = Limit(question.budget, device).target(_trained_bytes(model))
+        question = replace(question, budget=budget)
     twin, args, kwargs = _faked((model, tuple(args), dict(kwargs)), device)
     twin.register_forward_hook(_tensors_only)
 
     question.progress("tracing the model")
     try:
-        report = _traced(twin, args, kwargs, question)
+        graph, points = _traced(twin, args, kwargs, question)
     except dynamo.TorchDynamoException as broken:
         question.progress("tracing it again, across its graph breaks")
-        report = _traced(_exported(twin, args, kwargs, broken), args, kwargs, question)
+        graph, points = _traced(_exported(twin, args, kwargs, broken), args, kwargs, question)
         notes.append("the model has graph breaks, and is planned here as if it had none.")
-    assert report.outlook is not None
     weights, states = held_before(model, question.optimizer)
-    outlook = Outlook(str(question.device), weights, states, report.outlook.curve, tuple(notes))
-    return replace(report, outlook=outlook)
+    outlook = Outlook(str(question.device), weights, states, points, tuple(notes))
+    return Report((graph,), outlook=outlook)
 
 
 def _is_present(device: torch.device) -> bool:
@@ -120,8 +123,7 @@ def _tensors_only(module: nn.Module, args: Any, output: Any) -> list[torch.Tenso
 def _exported(model: nn.Module, args: Any, kwargs: Any, broken: Exception) -> nn.Module:
     """Export runs Python as it is, so it gets past what only Dynamo cannot follow, such as logging."""
     try:
-        with dynamo.quietly():
-            return torch.export.export(model, args, kwargs, strict=False).module()
+        return dynamo.export_quietly(model, args, kwargs)
     except Exception as error:
         reason = (str(error).strip() or repr(error)).splitlines()[0]
         raise RematError(
@@ -130,7 +132,7 @@ def _exported(model: nn.Module, args: Any, kwargs: Any, broken: Exception) -> nn
         ) from broken
 
 
-def _traced(model: nn.Module, args: Any, kwargs: Any, question: Question) -> Report:
+def _traced(model: nn.Module, args: Any, kwargs: Any, question: Question) -> Findings:
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., NoReturn]:
         try:
             _plan(gm, inputs, model, question)
@@ -147,7 +149,7 @@ def _traced(model: nn.Module, args: Any, kwargs: Any, question: Question) -> Rep
         with torch.enable_grad(), dynamo.once(step):
             torch.compile(step, backend=backend, fullgraph=True, dynamic=False)()
     except _AnsweredError as answered:
-        if isinstance(answered.answer, Report):
+        if isinstance(answered.answer, tuple):
             return answered.answer
         raise answered.answer from answered.answer.__cause__
     raise _nothing_to_train()
@@ -187,10 +189,10 @@ class _Partitioner(Keyed, inductor.CustomPartitionerFn):
         )
         origins = inherit(gm.graph, self.request.sites)
         planner = self.request.planner(gm, origins, kwargs["num_fwd_outputs"], compiler)
-        raise _AnsweredError(_report(planner, question))
+        raise _AnsweredError(_findings(planner, question))
 
 
-def _report(planner: Planner, question: Question) -> Report:
+def _findings(planner: Planner, question: Question) -> Findings:
     assert not isinstance(question.budget, Fit)
     plan = planner.plan(question.budget)
     graph = describe_or_refuse(plan, question.compiler)
@@ -198,4 +200,4 @@ def _report(planner: Planner, question: Question) -> Report:
     cost = plan.forms[0].cost
     choices = curve(planner.forms, plan.choice)
     points = tuple(Point(choice.peak, choice.added_cost / cost) for choice in choices)
-    return Report((graph,), outlook=Outlook("", 0, 0, points, ()))
+    return graph, points

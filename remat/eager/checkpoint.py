@@ -15,7 +15,7 @@ import torch.utils.checkpoint as stock
 from remat._torch import autograd
 from remat.eager.evidence import Check
 from remat.eager.offload import HOST, Sender
-from remat.eager.region import Options, Region, unpack
+from remat.eager.region import Options, Region
 from remat.eager.selective import Selection, selective_contexts
 from remat.eager.switches import local
 from remat.eager.traced import trace_region
@@ -166,11 +166,10 @@ def _run(
         region = Region(function, args, kwargs, options, replay, Sender(folder))
         return region.forward(args, kwargs, forward)
 
-    cache, hooks = forward.cache, autograd.active_hooks()
+    cache = forward.cache
     cache.root, cache.sender.folder, cache.sees_saves = owner_of(function, args), folder, True
-    cache.hooks = hooks if respect_saved_tensors_hooks else None
-    if respect_saved_tensors_hooks is None and hooks is not None:
-        cache.warn_of_hooks = hooks[1] is not unpack and not local.recomputing
+    cache.hooks = autograd.active_hooks() if respect_saved_tensors_hooks else None
+    cache.warn_of_hooks = respect_saved_tensors_hooks is None and autograd.users_hooks() is not None
     region = Region(function, args, kwargs, options, replay, cache.sender, cache)
     return region.forward(args, kwargs, forward)
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
 
 from remat._torch import autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
 from remat.eager import ambient
@@ -133,7 +132,7 @@ class Region:
 
     def forward(self, args: Any, kwargs: Any, context: Context) -> Any:
         try:
-            with saved_tensors_hooks(self._pack, unpack), self._logging("forward"), context:
+            with autograd.checkpoint_hooks(self._pack, _unpack), self._logging("forward"), context:
                 result = self._function(*args, **kwargs)
                 self._finished = True
         finally:
@@ -230,7 +229,7 @@ class Region:
                 self._guard_against_lost_tensors(),
                 self._logging("replay"),
                 _reusable(self._replay_context),
-                saved_tensors_hooks(collector.keep, lambda tensor: tensor),
+                autograd.checkpoint_hooks(collector.keep, lambda tensor: tensor),
             ):
                 stack.enter_context(context)
             with contextlib.suppress(_EnoughError):
@@ -294,7 +293,7 @@ class _Input:
 
 
 @autograd.hidden_from_dynamo
-def unpack(ticket: Ticket) -> torch.Tensor:
+def _unpack(ticket: Ticket) -> torch.Tensor:
     return ticket.region.fetch(ticket.index)
 
 

@@ -11,7 +11,8 @@ import torch
 import torch.fx.traceback
 import torch.utils.checkpoint as stock
 
-from remat._torch import autograd, is_view_op, traced_node
+from remat._torch import autograd, is_view_op
+from remat._torch.tagging import tagging_contexts, traced_node
 from remat.eager.offload import HOST
 from remat.eager.selective import selective_contexts
 from remat.policy.answers import (
@@ -41,7 +42,7 @@ def create_selective_checkpoint_contexts(
     if policy is None:
         raise TypeError("pass a policy function, or a list of ops to save, not None")
     if autograd.is_tracing():
-        return stock.create_selective_checkpoint_contexts(_ForStockPartitioner(policy, None))
+        return tagging_contexts(_ForStockPartitioner(policy, None))
     return selective_contexts(policy, allow_cache_entry_mutation)
 
 
@@ -73,8 +74,9 @@ def _contexts(
     """`owner_type` is the class of the module whose method the region is, if it is one."""
     policy = as_policy(from_constant(policy_like))
     if autograd.is_tracing():
-        tagger: Any = _ForStockPartitioner(policy, owner_type) if policy else []
-        return stock.create_selective_checkpoint_contexts(tagger)
+        if policy is None:
+            return stock.create_selective_checkpoint_contexts([])
+        return tagging_contexts(_ForStockPartitioner(policy, owner_type))
     forward, replay = selective_contexts(policy)
     forward.owner_type, forward.folder = owner_type, folder and os.path.abspath(folder)
     return forward, replay

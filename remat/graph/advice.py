@@ -13,6 +13,7 @@ from remat.plan.budget import format_bytes
 from remat.report.records import GraphReport, Holding
 
 GRADIENTS, OUTPUTS = "gradients", "outputs, which the caller holds"
+_RETURN_LESS = "return only the loss"
 
 
 def out_of_reach(
@@ -29,7 +30,7 @@ def out_of_reach(
     held = {part.what: part.bytes for part in holdings}
     if held.get(GRADIENTS, 0) > least / 4:
         remedies.append("freeze some parameters")
-    if held.get(OUTPUTS, 0) > least / 10 and not any("return" in each for each in advice):
+    if held.get(OUTPUTS, 0) > least / 10 and not any(a.startswith(_RETURN_LESS) for a in advice):
         remedies.append("compute the loss inside the compiled function and return only that")
     if any("MUST_" in tensor.reason for graph in graphs for tensor in graph.tensors):
         remedies.append("change the policy's MUST answers to PREFER")
@@ -47,7 +48,7 @@ def ways_to_less(plan: Plan, *, is_least: bool) -> Iterator[str]:
         if widest and nodes.nbytes(widest) > simulation.peak / 10:
             origin = step.origins[widest]
             yield (
-                f"return only the loss, with no graph break before it, since the output of "
+                f"{_RETURN_LESS}, with no graph break before it, since the output of "
                 f"{origin.module or origin.op} ({format_bytes(nodes.nbytes(widest))}) is returned, as "
                 "logits often are, and so cannot be sliced"
             )

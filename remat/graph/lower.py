@@ -74,7 +74,7 @@ def lower(
         step, [node for node in kernels if node not in step.forward], builder
     ):
         builder.add_kernel(node)
-    builder.add_end()
+    builder.add_end(boundary)
 
     problem = _with_link(Problem(tuple(builder.ops), tuple(builder.values), boundary), builder.link)
     order = reorder(problem.bind(builder.bounds))[1]
@@ -227,11 +227,13 @@ class _Builder:
         self._add(Task(Role.CALLER), "boundary", outputs=self._add_results(tangents))
         return len(self.ops) - 1
 
-    def add_end(self) -> None:
+    def add_end(self, boundary: int) -> None:
+        if aot.HOLDS_TANGENTS:
+            self._add(Task(Role.CALLER), "return", inputs=self.ops[boundary].outputs)
         self._add(Task(Role.CALLER), "end", scratch=gradient_copy_bytes(self.step))
 
-    def _add(self, task: Task, name: str, outputs: tuple[int, ...] = (), scratch: int = 0) -> None:
-        self.ops.append(Op(name, outputs=outputs, scratch=scratch, repeat_ban=Ban.HARD))
+    def _add(self, task: Task, name: str, **fields: Any) -> None:
+        self.ops.append(Op(name, repeat_ban=Ban.HARD, **fields))
         self.tasks.append(task)
 
     def _add_results(self, results: Sequence[fx.Node]) -> tuple[int, ...]:

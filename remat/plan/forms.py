@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import TypeAlias
 
 from remat.plan.problem import Ban, Op, Problem, Schedule
-from remat.plan.search import fastest, fitting, floor, smallest
+from remat.plan.search import fastest, fitting, floor, nearest, smallest
 from remat.plan.simulate import Simulation, check, simulate
 from remat.plan.timeline import penalty
 from remat.plan.transfers import Traffic, offloading, overlap
+
+Search: TypeAlias = Callable[[Problem], Schedule]
 
 _POINTS = 10
 _SAME_PEAK = 1.03
@@ -71,8 +74,12 @@ def under(forms: Iterable[Problem], budget: int, room: int) -> Choice:
     """The fastest choice that fits, or else the `least`."""
     if found := cheapest(forms, budget, room):
         return found
-    last_resort = _leanest(forms, _brief_smallest)
-    choice = replace(last_resort, schedule=fastest(last_resort.problem, budget, room))
+
+    def last_resort(problem: Problem) -> Schedule:
+        has_failed = problem is next(iter(forms))  # the others were tried only briefly
+        return (nearest if has_failed else fastest)(problem, budget, room)
+
+    choice = _leanest(forms, _brief_smallest, last_resort)
     return _coarsened(choice, max(budget, choice.peak))
 
 
@@ -101,11 +108,9 @@ def cheapest(
     return _coarsened(best, budget)
 
 
-def least(forms: Iterable[Problem], search: Callable[[Problem], Schedule] | None = None) -> Choice:
+def least(forms: Iterable[Problem], search: Search | None = None) -> Choice:
     """By a given `search`, or else by a brief one for each form and a full one for the best."""
-    choice = _leanest(forms, search or _brief_smallest)
-    if search is None or not choice.schedule:
-        choice = replace(choice, schedule=(search or smallest)(choice.problem))
+    choice = _leanest(forms, search or _brief_smallest, search or smallest)
     return _coarsened(choice, choice.peak)
 
 
@@ -127,18 +132,20 @@ def _brief_smallest(problem: Problem) -> Schedule:
     return smallest(problem, rough=True)
 
 
-def _leanest(forms: Iterable[Problem], search: Callable[[Problem], Schedule]) -> Choice:
-    """The least sliced of those that peak lowest. A form with no rival gets no schedule."""
+def _leanest(forms: Iterable[Problem], compare: Search, finish: Search) -> Choice:
+    """The least sliced of those that peak lowest when `compare`d, as `finish` schedules it."""
     problems = [
         (index, _cut(problem, floor(_cut(problem, 0)) // _SMALL_BESIDE_THE_FLOOR))
         for index, form in enumerate(forms)
         for problem in (form, *islice(offloading(form), 1))
     ]
     if len(problems) == 1:
-        return Choice(*problems[0], ())
-    choices = [Choice(index, problem, search(problem)) for index, problem in problems]
+        index, problem = problems[0]
+        return Choice(index, problem, finish(problem))
+    choices = [Choice(index, problem, compare(problem)) for index, problem in problems]
     lowest = min(choice.peak for choice in choices)
-    return next(choice for choice in choices if choice.peak <= _SAME_PEAK * lowest)
+    best = next(choice for choice in choices if choice.peak <= _SAME_PEAK * lowest)
+    return best if finish is compare else replace(best, schedule=finish(best.problem))
 
 
 def _cheapest_grain(

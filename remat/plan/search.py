@@ -29,8 +29,11 @@ def fastest(problem: Problem, budget: int | None = None, room: int = 0) -> Sched
     """
     if budget is None:
         return _start(problem).schedule()
-    if (schedule := fitting(problem, budget, room)) is not None:
-        return schedule
+    return fitting(problem, budget, room) or nearest(problem, budget, room)
+
+
+def nearest(problem: Problem, budget: int, room: int) -> Schedule:
+    """For when none is `fitting`: it gives up `room` first, and then the budget."""
     timeline = _least(problem)
     budget = max(budget, timeline.peak)
     timeline.leave_room(min(room, budget - timeline.peak))

@@ -7,7 +7,7 @@ import threading
 import torch
 import torch.fx.traceback
 
-from remat._torch import traced_node
+from remat._torch.tagging import traced_node
 
 NAME_KEY = "remat_name"
 

@@ -106,6 +106,15 @@ def test_a_loss_outside_the_graph_is_within_budget(loss):
     )
 
 
+@both_compilers
+def test_the_gradient_of_an_output_counts_for_as_long_as_pytorch_holds_it(compiler):
+    """The peak comes late in backward, long after that gradient's last use."""
+    wide = nn.Linear(4, 1024), nn.Tanh(), nn.Linear(1024, 4)
+    model, x = nn.Sequential(*wide, nn.Tanh(), nn.Linear(4, 64)), torch.randn(1024, 4)
+    peak, report = measured_peak(model, x, torch.mean, compiler=compiler)
+    assert peak <= report.peak_bytes <= peak + 8192
+
+
 def test_a_budget_with_no_room_for_an_outside_loss_warns():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 256))
     with pytest.warns(UserWarning, match="a loss outside the graph"):

@@ -74,6 +74,12 @@ def test_it_can_be_asked_more_often_than_dynamo_recompiles():
     assert peaks[0] < peaks[1] < peaks[2]
 
 
+def test_a_failed_trace_leaves_no_hook_behind():
+    with pytest.raises(remat.RematError):
+        remat.explain(Branching(16, 16), torch.randn(4, 16))
+    assert not torch.nn.modules.module._global_buffer_registration_hooks
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         return super().forward(x) if x.sum() > 0 else x

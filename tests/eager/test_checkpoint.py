@@ -332,3 +332,17 @@ def test_a_closing_norm_is_not_replayed_if_its_statistics_are_negligible(
     loss = checkpoint(model, x, policy=policy).sin().sum()
     assert runs_in_backward(loss, aten.native_batch_norm.default) == replays
     assert torch.equal(x.grad, expected[0])
+
+
+@pytest.mark.filterwarnings("error")
+def test_pytorchs_selective_checkpoint_does_not_take_a_regions_hooks_for_the_users():
+    contexts = functools.partial(stock.create_selective_checkpoint_contexts, [aten.exp.default])
+
+    def inner(x):
+        return stock.checkpoint(
+            lambda x: x.exp().sin(), x, use_reentrant=False, context_fn=contexts
+        )
+
+    x = torch.randn(4, requires_grad=True)
+    checkpoint(lambda x: inner(x.cos()), x).sum().backward()
+    torch.testing.assert_close(x.grad, *torch.autograd.grad(x.cos().exp().sin().sum(), x))

@@ -141,7 +141,7 @@ CASES = {
 def ops_of(case):
     """Each op of a case, with its real operands and results."""
     function, *inputs = CASES[case]
-    graph = make_fx(function)(*(x.detach() for x in inputs))
+    graph = make_fx(function, decomposition_table={})(*(x.detach() for x in inputs))
     interpreter = torch.fx.Interpreter(graph, garbage_collect_values=False)
     with torch.no_grad():
         interpreter.run(*(x.detach() for x in inputs))

@@ -131,8 +131,10 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
             for name, (storage, size) in zip(self._output_names, outputs, strict=False)
             if storage not in with_caller
         }
-        tangents = filter(aot.is_tangent, backward.graph.nodes)
-        owned |= {node.name: (-1 - i, nodes.nbytes(node)) for i, node in enumerate(tangents)}
+        for index, node in enumerate(filter(aot.is_tangent, backward.graph.nodes)):
+            # The generated code frees inputs by name, so under another name one stays to the end.
+            name = f"{node.name}, held by autograd" if aot.HOLDS_TANGENTS else node.name
+            owned[name] = -1 - index, nodes.nbytes(node)
         return Holdings(device, CALLER_SCALAR_BYTES + sum(with_caller.values()), owned)
 
     def _judge(self, holdings: Holdings, backward: Footprint) -> None:

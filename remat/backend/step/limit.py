@@ -10,8 +10,9 @@ from remat.devices import free_bytes
 from remat.plan.allot import UNLIMITED
 from remat.plan.budget import Bytes, Fit, Least, Share
 
+STATES_PER_WEIGHT = {"adam": 2, "momentum": 1, "sgd": 0}
+
 _MARGIN = 0.1  # of the free memory, for fragmentation, libraries' workspaces and the compiler
-_STATES_PER_WEIGHT = 2  # Adam's
 _NEGLIGIBLE = 64
 
 
@@ -37,7 +38,8 @@ class Limit:
         """For a graph that is the whole step."""
         if not isinstance(self._budget, Fit):
             return self._budget
-        room = max(int((1 - _MARGIN) * self._free) - _STATES_PER_WEIGHT * weight_bytes, 1)
+        states = STATES_PER_WEIGHT["adam"] * weight_bytes
+        room = max(int((1 - _MARGIN) * self._free) - states, 1)
         # Rounded down to five bits, so that a later run is likely to find its plan in the cache.
         dropped = max(room.bit_length() - 5, 0)
         return Bytes(room >> dropped << dropped)
