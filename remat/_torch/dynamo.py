@@ -101,7 +101,7 @@ def once(function: Callable[..., Any]) -> Iterator[None]:
 
 
 def export_quietly(model: torch.nn.Module, args: Any, kwargs: Any) -> torch.nn.Module:
-    """A failed export logs and prints its graph, and in 2.11 leaves a hook on every module."""
+    """A failed export logs and prints its graph, and before 2.13 leaves a hook on all modules."""
     level = logging.root.manager.disable
     hooks = torch.nn.modules.module._global_buffer_registration_hooks
     logging.disable(logging.ERROR)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from remat._torch import autograd, storage_id
+from remat._torch import autograd, fsdp, storage_id
 from remat.eager.reach import Reach, attributes_of, is_stateful, not_plain
 from remat.eager.tables import Contents
 
@@ -73,7 +73,7 @@ class State:
 
     def __init__(self, function: Any, inputs: list[torch.Tensor], others: list[Any]) -> None:
         reach = Reach(function, others)
-        self.generators = reach.generators
+        self.generators, self._sharded = reach.generators, fsdp.forgetful(reach.modules)
         self._modules = Contents(reach.module_tables, [])
         self._owned = [(each, _contents_of(each), _holds_state(each)) for each in reach.owned]
         self._loose = [(table, keys, _entries(table, keys)) for table, keys in reach.loose]
@@ -145,7 +145,8 @@ class State:
                 _reset_stateful(
                     table, keys, dict(zip(before, swap([*before.values()]), strict=True))
                 )
-            yield
+            with fsdp.casting(self._sharded):
+                yield
         finally:
             _toggle(toggled)
             for contents in now:

@@ -8,9 +8,11 @@ import types
 import numpy
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import remat
 from remat import CheckpointError, checkpoint, policies
@@ -398,3 +400,20 @@ def test_a_replay_in_one_thread_is_invisible_to_another():
 
     checkpoint(region, rows()).sum().backward()
     assert seen == [False]
+
+
+def test_fsdp_casts_inputs_and_outputs_in_the_replay_too():
+    def scenario(ck):
+        model, x = nn.Sequential(mlp()), rows()
+        mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
+        precision = MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32)
+        fully_shard(model[0], mesh=mesh, mp_policy=precision)
+        model.forward = lambda x: ck(lambda x: model[0](x).sin(), x)
+        fully_shard(model, mesh=mesh)(x).sum().backward()
+        return x.grad, [weight.grad.to_local() for weight in model.parameters()]
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert_same_as_plain(scenario)
+    finally:
+        dist.destroy_process_group()
