@@ -2,28 +2,27 @@
 
 from remat import versions
 
-versions.check_torch()  # before anything imports PyTorch's internals
+with versions.importing():
+    from torch.utils.checkpoint import GraphExecGroup, get_device_states, set_device_states
 
-from torch.utils.checkpoint import GraphExecGroup, get_device_states, set_device_states
-
-from remat import huggingface, policies
-from remat.api import explain, last_report, remat_backend, remat_partition_fn
-from remat.eager.auto import AutoCheckpointer, MemoryStats
-from remat.eager.checkpoint import checkpoint
-from remat.eager.config import CheckpointConfig
-from remat.eager.sequential import checkpoint_sequential
-from remat.eager.strategy import CheckpointStrategy
-from remat.eager.switches import (
-    is_recomputing,
-    set_checkpoint_debug_enabled,
-    set_checkpoint_early_stop,
-)
-from remat.eager.traced import create_selective_checkpoint_contexts
-from remat.errors import BudgetError, CheckpointError, OffloadError, PolicyError, RematError
-from remat.policy.answers import CheckpointPolicy, SelectiveCheckpointContext
-from remat.policy.naming import checkpoint_name
-from remat.report.measure import measure
-from remat.report.report import Report
+    from remat import huggingface, policies
+    from remat.api import explain, last_report, remat_backend, remat_partition_fn
+    from remat.eager.auto import AutoCheckpointer, MemoryStats
+    from remat.eager.checkpoint import checkpoint
+    from remat.eager.config import CheckpointConfig
+    from remat.eager.sequential import checkpoint_sequential
+    from remat.eager.strategy import CheckpointStrategy
+    from remat.eager.switches import (
+        is_recomputing,
+        set_checkpoint_debug_enabled,
+        set_checkpoint_early_stop,
+    )
+    from remat.eager.traced import create_selective_checkpoint_contexts
+    from remat.errors import BudgetError, CheckpointError, OffloadError, PolicyError, RematError
+    from remat.policy.answers import CheckpointPolicy, SelectiveCheckpointContext
+    from remat.policy.naming import checkpoint_name
+    from remat.report.measure import measure
+    from remat.report.report import Report
 
 __all__ = [
     "AutoCheckpointer",

@@ -1,6 +1,8 @@
 """The entry point, Hugging Face and Lightning, each against the real library."""
 
 import copy
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -43,11 +45,19 @@ def test_a_wrong_option_is_an_error_at_the_first_step(options, message):
 def test_another_release_of_torch_is_named_at_first_use(monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        versions._check.cache_clear()
+        versions._warn_once.cache_clear()
         remat.remat_backend()
     monkeypatch.setattr(torch, "__version__", "2.4.1+cpu")
     with pytest.warns(UserWarning, match=r"this is torch 2\.4\.1"):
         remat.remat_backend()
+
+
+def test_a_release_that_remat_cannot_be_imported_beside_is_named_in_the_error():
+    old_torch = "torch.__version__ = '2.4.1'; del torch.utils.checkpoint.GraphExecGroup"
+    program = f"import torch.utils.checkpoint; {old_torch}; import remat"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    error = result.stderr.splitlines()[-1]
+    assert error.startswith("ImportError: remat works with") and "this is torch 2.4.1" in error
 
 
 def gpt2():

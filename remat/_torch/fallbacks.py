@@ -44,7 +44,7 @@ class Fallbacks:
 
 
 def _cache_entries(code: Any) -> int:
-    count = getattr(eval_frame, "_get_total_cache_entry_count", None)  # not in 2.11
+    count = getattr(eval_frame, "_get_total_cache_entry_count", None)  # from 2.13
     return count(code) if count else len(eval_frame._debug_get_cache_entry_list(code))
 
 

@@ -41,7 +41,7 @@ T = TypeVar("T")
 V: Any = virtualized.V  # the graph being compiled, whose scheduler remat adjusts
 
 
-# 2.11 has no class of its own for a scheduler's passes.
+# Before 2.13, a scheduler's passes have no class of their own.
 _SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", object)
 
 
