@@ -226,6 +226,6 @@ def _names(code: CodeType) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=1024)
 def _is_users(kind: Any) -> bool:
     """PyTorch's own objects, such as FSDP's state, have to keep moving forward in time."""
-    package = (kind.__module__ or "").partition(".")[0]
+    package = str(kind.__module__).partition(".")[0]  # Cython's may be a descriptor
     is_library = package in ("torch", "remat") or package in sys.stdlib_module_names
     return kind is SimpleNamespace or not (is_library or issubclass(kind, type))

@@ -46,6 +46,20 @@ def test_randomness(source, options):
     assert_same_as_plain(scenario, **options)
 
 
+def test_a_region_may_call_an_object_whose_class_names_no_module():
+    class Compiled:
+        __module__ = property(lambda self: "extension")  # as some builds of Cython have it
+
+        def __call__(self, x):
+            return x.sin()
+
+    def scenario(ck):
+        model, function = mlp(), Compiled()
+        return finish(model, ck(lambda x: model(function(x)), rows()))
+
+    assert_same_as_plain(scenario)
+
+
 def test_a_saved_random_op_still_advances_the_generator_for_the_next():
     def scenario(ck):
         model = mlp()
