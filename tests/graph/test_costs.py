@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import torch.testing._internal.distributed.fake_pg  # registers the "fake" backend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -39,8 +40,13 @@ def recomputed(folder, monkeypatch):
     return {tensor.op for tensor in report.tensors if tensor.action == "recomputed"}
 
 
-def make_gelu_slow(folder):
+def profile_in(folder):
     (file,) = (folder / "remat").glob("costs-cpu-*.json")
+    return file
+
+
+def make_gelu_slow(folder):
+    file = profile_in(folder)
     profile = json.loads(file.read_text())
     assert profile["version"] == 1
     profile["seconds"] = {k: 1.0 if "gelu" in k else 1e-6 for k in profile["seconds"]}
@@ -57,9 +63,11 @@ def test_measured_costs_are_stored_and_steer_the_plan(tmp_path, monkeypatch):
 def test_a_rank_plans_with_the_timings_of_the_first(tmp_path, monkeypatch):
     recomputed(tmp_path / "first", monkeypatch)
     make_gelu_slow(tmp_path / "first")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
     try:
         plans = [recomputed(tmp_path / rank, monkeypatch) for rank in ("first", "second")]
     finally:
         dist.destroy_process_group()
     assert plans == [{"aten.addmm.default"}] * 2
+    adopted = json.loads(profile_in(tmp_path / "second").read_text())["seconds"]
+    assert set(adopted.values()) == {1.0, 1e-6}
