@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import remat
+from remat.offload import files
 from tests.support import always
 
 MUST_OFFLOAD = remat.CheckpointPolicy.MUST_CPU_OFFLOAD
@@ -42,6 +43,8 @@ def offloaded(path, model, folder, policy=EVERYTHING, **options):
 
 
 def open_files(folder, process="self"):
+    """Once the worker is idle: a read that nobody waits for holds its file until it ends."""
+    files._folder(str(folder), os.getpid()).worker.submit(lambda: None).result()
     found = []
     for descriptor in os.listdir(f"/proc/{process}/fd"):
         path = f"/proc/{process}/fd/{descriptor}"
