@@ -38,27 +38,43 @@ def random_step(seed, length):
 
 
 def least_added_cost(problem, budget):
-    """By Dijkstra over (ops run so far, values held), free to rerun or drop anything at any time."""
+    """By Dijkstra over (ops run so far, values held), free to rerun or drop anything at any time.
+
+    Dropping a value early gains nothing, so that waits until an op lacks room or none can read it.
+    """
     ops, queue, seen = problem.ops, [(0.0, 0, 0)], set()
     reads = [sum(1 << value for value in set(op.inputs)) for op in ops]
     makes = [sum(1 << value for value in op.outputs) for op in ops]
+    useful = [_may_be_read(ops, reads, makes, done) for done in range(len(ops) + 1)]
     while queue:
         cost, done, held = heapq.heappop(queue)
         done = -done
         if done == len(ops):
             return cost
+        held &= useful[done]
         if (done, held) in seen:
             continue
         seen.add((done, held))
         live = [value for value in range(len(problem.values)) if held >> value & 1]
-        room = budget - sum(problem.sizes[value] for value in live)
-        for value in live:
-            heapq.heappush(queue, (cost, -done, held & ~(1 << value)))
+        room, lacks_room = budget - sum(problem.sizes[value] for value in live), False
         for index, op in enumerate(ops[: done + 1]):
-            again = index < done
-            if reads[index] & ~held or (again and op.repeat_ban is Ban.HARD):
+            again, adds = index < done, makes[index] & useful[done] & ~held
+            if reads[index] & ~held or (again and (op.repeat_ban is Ban.HARD or not adds)):
                 continue
             if sum(problem.sizes[value] for value in op.outputs) + op.scratch <= room:
                 state = cost + op.cost * again, -(done + (not again)), held | makes[index]
                 heapq.heappush(queue, state)
+            else:
+                lacks_room = True
+        for value in live if lacks_room else ():
+            heapq.heappush(queue, (cost, -done, held & ~(1 << value)))
     return None
+
+
+def _may_be_read(ops, reads, makes, done):
+    """The values that the ops still to come read, and those that such values can be remade from."""
+    values = 0
+    for index in reversed(range(len(ops))):
+        if index >= done or (makes[index] & values and ops[index].repeat_ban is not Ban.HARD):
+            values |= reads[index]
+    return values
