@@ -7,7 +7,6 @@ from unittest import mock
 
 import remat
 from bench.harness import MIB, Step, progress, seconds
-from bench.referee import least_added_cost
 from bench.workloads import neox
 from remat import remat_backend
 from remat.backend import request
@@ -22,6 +21,8 @@ SOLVER_SECONDS = 20
 
 def optimality():
     """Random steps of 20 to 100 ops, each at two budgets between its least and its plain peak."""
+    from bench.referee import least_added_cost  # needs SciPy, which the other benchmarks do not
+
     gaps = {True: [], False: []}
     for length, seed in progress(((n, s) for n in (10, 20, 35, 50) for s in range(3)), "solving"):
         problem = random_step(seed, length)

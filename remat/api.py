@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from remat.devices import main_device
+from remat.device.memory import main_device
 from remat.offload.files import checked_folder
 from remat.plan.budget import Fit, parse_budget
 from remat.policy.answers import PolicyLike, as_policy
@@ -83,7 +83,7 @@ def explain(
 
     Args:
         device: Where the step would run. By default that is the model's device, or if that is meta, this
-            machine's accelerator or CPU. One that is not present supplies only its costs.
+            machine's accelerator or CPU. A GPU need not be present.
         optimizer: "adam", "momentum" or "sgd", for two, one or no tensors of state for each weight.
         progress: Called with the name of each stage as it begins.
     """
@@ -91,7 +91,7 @@ def explain(
     model = getattr(model, "_orig_mod", model)
     _check_model(model)
     from remat.backend import explain as explaining
-    from remat.backend.step.limit import STATES_PER_WEIGHT
+    from remat.backend.step.optimizers import STATES_PER_WEIGHT
 
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, (tuple, list)) or not isinstance(kwargs or {}, Mapping):

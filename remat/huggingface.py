@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from remat._torch import on_replication
 from remat.api import remat_backend
 from remat.eager.checkpoint import checkpoint
 from remat.policy.answers import PolicyLike
@@ -33,6 +35,7 @@ def compile_for_training(model: nn.Module, policy: PolicyLike = None, **options:
     forward = model.forward
     original = forward.original if isinstance(forward, _Forward) else forward
     model.forward = _Forward(model, original, backend)
+    on_replication(model, _run_plainly)
     return backend
 
 
@@ -59,6 +62,17 @@ def avoid_graph_breaks(model: nn.Module) -> None:
             module.loss_function = module.loss_function
 
 
+def _run_plainly(replica: nn.Module) -> None:
+    """A replica copies its model's attributes, and so has a `forward` that runs that model's weights."""
+    warnings.warn(
+        "remat: nn.DataParallel runs copies of the model in threads, which cannot be compiled, so they "
+        "run plainly, with no policy or budget. Trainer uses it when it sees several GPUs. Start the "
+        "script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU.",
+        stacklevel=2,
+    )
+    vars(replica).pop("forward", None)
+
+
 class _Forward:
     is_compiled = True  # tells the backend that its graph is all of the model
 
@@ -78,15 +92,27 @@ class _Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not (self._model.training and torch.is_grad_enabled()):
             return self.original(*args, **kwargs)
-        return self._compiled(self.original, args, kwargs)
+        masks = (name for name in kwargs if name.endswith("attention_mask"))
+        unpadded = tuple(name for name in masks if _is_all_ones(kwargs[name]))
+        return self._compiled(self.original, args, kwargs, unpadded)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
         return torch.compile(_train, backend=self._backend)
 
 
-def _train(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    output = forward(*args, **kwargs)
+def _is_all_ones(mask: object) -> bool:
+    """This waits for the device, as `transformers` does for the same question when it runs eagerly."""
+    is_padding_mask = type(mask) is torch.Tensor and mask.dim() == 2 and not mask.is_meta
+    return is_padding_mask and bool((mask.cpu() == 1).all())  # type: ignore[attr-defined]
+
+
+def _train(forward: Callable[..., Any], args: Any, kwargs: Any, unpadded: tuple[str, ...]) -> Any:
+    # Made here, such a mask follows from sizes alone, and the backend drops it with all that is built
+    # on it. None would not mean the same: some models then look for padding tokens, or for packed
+    # sequences.
+    ones = {name: kwargs[name].new_ones(kwargs[name].shape) for name in unpadded}
+    output = forward(*args, **{**kwargs, **ones})
     if kwargs.get("labels") is None:
         return output
     return output[:1] if isinstance(output, tuple) else type(output)(loss=output.loss)

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
+from remat.ops import Trait, ops_with
 from remat.policy.rules import Always, ByOp, ByPattern, Combinable
 
 __all__ = [
@@ -27,20 +27,12 @@ __all__ = [
     "save_ops",
 ]
 
-_MATMULS = (
-    *("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "convolution"),
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_cudnn_attention",
-    "_scaled_dot_product_fused_attention_overrideable",
-)
+_HEAVY_OPS = ops_with(Trait.HEAVY)
 
 
 def save_matmuls(*, must: bool = False) -> Combinable:
     """Save matrix products, convolutions and fused attention: the ops that cost most per byte."""
-    ops = [getattr(torch.ops.aten, name) for name in _MATMULS]
-    return ByOp(_save(must), [*ops, torch.ops.higher_order.flex_attention])
+    return ByOp(_save(must), _HEAVY_OPS)
 
 
 def save_ops(*ops: Any, must: bool = False) -> Combinable:

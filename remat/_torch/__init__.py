@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -27,7 +28,9 @@ __all__ = [
     "has_declared_effect",
     "inner_tensors",
     "is_builtin",
+    "is_traceable_wrapper_subclass",
     "is_view_op",
+    "on_replication",
     "storage_id",
     "tree_flatten",
     "tree_leaves",
@@ -80,14 +83,27 @@ def ddp_has_rebuilt_buckets() -> bool | None:
     return None if active is None else active._has_rebuilt_buckets
 
 
+def on_replication(module: torch.nn.Module, adjust: Callable[[torch.nn.Module], None]) -> None:
+    """Has `adjust` called on each replica that nn.DataParallel makes of a module."""
+    vars(module)["_replicate_for_data_parallel"] = functools.partial(_replicate, module, adjust)
+
+
+def _replicate(
+    module: torch.nn.Module, adjust: Callable[[torch.nn.Module], None]
+) -> torch.nn.Module:
+    replica = type(module)._replicate_for_data_parallel(module)
+    adjust(replica)
+    return replica
+
+
 def agree_across_ranks(key: str, value: str) -> str:
     """The value that the first rank to get here gave. No rank waits for another."""
     store = default_store()
     return value if store is None else store.compare_set(f"remat/{key}", "", value).decode()
 
 
-def allocations(run: Callable[[], object], device: torch.device) -> list[int]:
-    """Bytes allocated (positive) and freed (negative) on `device` by this thread during `run`.
+def allocations(run: Callable[[], object]) -> list[int]:
+    """Bytes allocated (positive) and freed (negative) on the CPU by this thread during `run`.
 
     The legacy profiler is used because its state is per thread, so that it can run beside the user's.
     """
@@ -100,7 +116,7 @@ def allocations(run: Callable[[], object], device: torch.device) -> list[int]:
     finally:
         threads = torch.autograd._disable_profiler_legacy()
     return [
-        event.cpu_memory_usage() if device.type == "cpu" else event.cuda_memory_usage()
+        event.cpu_memory_usage()
         for events in threads
         for event in events
         if event.kind() == "memory_alloc"

@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.symbol import SymT, symbol_is_type
@@ -82,6 +83,28 @@ def with_arguments(
     return positional, given
 
 
+def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns all arguments of a call by their names in the schema, with defaults filled in."""
+    declared = op._schema.arguments
+    defaults = {each.name: each.default_value for each in declared}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def written_arguments(op: OpOverload, named: Mapping[str, Any]) -> list[torch.Tensor]:
+    written = (
+        each for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
+    )
+    values = tree_leaves([named[each.name] for each in written])
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Ops make real tensors here, and no mode sees them."""
+    with _disable_current_modes(), unset_fake_temporarily():
+        yield
+
+
 def fix_operand_strides(node: fx.Node) -> None:
     """Inductor will hand the op its operands with the strides that they have now."""
     values = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
@@ -99,6 +122,26 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         torch._C._DisableAutocast(),
     ):
         yield
+
+
+def run_and_save_rng_state_on_device(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own op saves the generator of the current device, which need not be the op's."""
+    with _on_device_of(args, kwargs):
+        return run_and_save_rng_state(op, *args, **kwargs)
+
+
+def run_with_rng_state_on_device(
+    state: torch.Tensor, op: OpOverload, *args: Any, **kwargs: Any
+) -> Any:
+    with _on_device_of(args, kwargs):
+        return run_with_rng_state(state, op, *args, **kwargs)
+
+
+def _on_device_of(args: Any, kwargs: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+    devices = (kwargs.get("device"), *(tensor.device for tensor in tensors))
+    indices = (each.index for each in devices if each is not None and each.type != "cpu")
+    return torch.accelerator.device_index(next(indices, None))
 
 
 def evaluate(size: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import gc
 import io
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 from unittest import mock
 
@@ -25,13 +24,13 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext, tracing
 from torch._inductor.runtime.cache_dir_utils import cache_dir
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from remat._torch import tree_leaves
 from remat._torch.aot import SYMBOLIC, concrete
 
-__all__ = ["TorchDynamoException", "cache_dir", "disable", "functorch_config"]
+__all__ = ["FakeTensor", "TorchDynamoException", "cache_dir", "disable", "functorch_config"]
 
 disable = torch.compiler.disable
 
@@ -65,29 +64,6 @@ def raising(error: Exception) -> Callable[..., NoReturn]:
         raise error
 
     return disable(fail)
-
-
-def inductor_settings(options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """From torch.compile's `options`, and a "mode" among them."""
-    config: Any = torch._inductor.config
-    named = {name.replace("-", "_"): value for name, value in options.items()}
-    try:
-        settings = {
-            **torch._inductor.list_mode_options(named.pop("mode", None) or "default"),
-            **named,
-        }
-    except RuntimeError as error:
-        raise ValueError(str(error)) from None
-    for name in settings.keys() - config._config.keys():
-        nearest = difflib.get_close_matches(
-            name, [*config._config, "budget", "policy", "slicing"], 1
-        )
-        hint = f" Did you mean {nearest[0]!r}?" if nearest and nearest != [name] else ""
-        raise ValueError(
-            f"{name!r} is not an option of Inductor's.{hint} remat's own are arguments of "
-            'remat_backend, or options of backend="remat".'
-        )
-    return config.patch(settings)
 
 
 @contextlib.contextmanager
@@ -133,6 +109,27 @@ def with_random_inputs_as_traced(gm: fx.GraphModule, compiled: Callable[..., Any
 def example_tensors(gm: fx.GraphModule) -> list[torch.Tensor]:
     values = tree_leaves([node.meta.get("example_value") for node in gm.graph.nodes])
     return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def example_of(node: fx.Node) -> Any:
+    """Returns the fake value that Dynamo traced a node with, if it has one."""
+    return node.meta.get("example_value")
+
+
+def run_on_fakes(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    """Runs a call again under the present fake mode, on these values and otherwise on its examples."""
+    if isinstance(example_of(node), SYMBOLIC):
+        return example_of(node)
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: values.get(n, example_of(n)))
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+def has_another_version(node: fx.Node, value: Any) -> bool:
+    """Returns whether a node's example has been written to more or less often than `value`."""
+    pairs = zip(tree_leaves(example_of(node)), tree_leaves(value), strict=True)
+    return any(a._version != b._version for a, b in pairs if isinstance(a, torch.Tensor))
 
 
 def context_fn_of(body: fx.GraphModule) -> Callable[[], tuple[Any, Any]] | None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from remat._torch import dynamo
+from remat._torch import dynamo, settings
 from remat._torch.fallbacks import Fallbacks
 from remat.backend.placement import Placement, Placements
 from remat.backend.request import Options, Request
@@ -19,11 +20,22 @@ from remat.backend.step.graph import Graph, NoBackwardError, compile_with
 from remat.backend.step.limit import Limit
 from remat.backend.step.menu import Variant
 from remat.backend.survey import Survey
+from remat.device.memory import main_device
 from remat.errors import AnswerTypeError, RematError
 from remat.plan.budget import Budget
 from remat.policy.answers import Policy
 from remat.report.records import EagerReport, GraphReport
 from remat.report.report import Report
+
+_NO_CUDA_GRAPHS = (
+    'remat: CUDA graphs, which mode="reduce-overhead" and "max-autotune" ask for, are off under a '
+    "budget. They keep a step's memory in a pool of their own, between steps too, whose size no plan "
+    "can bound. Drop the budget to use them."
+)
+_AUTOTUNING = (
+    "remat: max-autotune times kernels on whole copies of their operands, so a step that compiles may "
+    "exceed the budget. The steps after it keep to the budget."
+)
 
 
 class Backend:
@@ -55,13 +67,13 @@ class Backend:
     ) -> Callable[..., Any]:
         """`mode` and `options` are Inductor's. `options` may hold a "mode" too."""
         try:
-            settings = dynamo.inductor_settings({"mode": mode, **(options or {})})
+            chosen = settings.from_options({"mode": mode, **(options or {})})
         except ValueError as error:
             return dynamo.raising(error)
         self._fallbacks.collect()
         try:
-            with settings:
-                return self._compile(gm, inputs)
+            with settings.applied(chosen):
+                return self._compile(gm, inputs, chosen)
         except NoBackwardError as inference:
             return inference.compiled
         except (RematError, AnswerTypeError) as error:
@@ -84,14 +96,37 @@ class Backend:
         eager = (EagerReport(*fallback) for fallback in self._fallbacks.collect())
         return Report(tuple(graphs), step, tuple(eager))
 
-    def _compile(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        survey = Survey(gm, inputs, self._policy, self._model)
+    def _compile(
+        self, gm: fx.GraphModule, inputs: Sequence[Any], chosen: Collection[str]
+    ) -> Callable[..., Any]:
+        draws_as_eager = self._compiler == "aten" or settings.draws_as_eager()
+        survey = Survey(gm, inputs, self._policy, self._model, draws_as_eager=draws_as_eager)
         request = Request(survey.sites(Placement()), None, self._options)
         if not survey.may_need_gradients:
             return compile_with(self._compiler, gm, inputs, request)[0]
+        with settings.applied(self._settings_for_the_budget(gm, chosen)):
+            return self._compile_for_training(gm, inputs, survey, request)
+
+    def _settings_for_the_budget(
+        self, gm: fx.GraphModule, chosen: Collection[str]
+    ) -> dict[str, Any]:
+        """On a GPU, some of Inductor's features take memory that no plan can allow for."""
+        is_on_cpu = main_device(dynamo.example_tensors(gm)).type == "cpu"
+        if self._budget is None or self._compiler != "inductor" or is_on_cpu:
+            return {}
+        if settings.uses_cuda_graphs():
+            warnings.warn(_NO_CUDA_GRAPHS, stacklevel=1)
+        if settings.autotunes():
+            warnings.warn(_AUTOTUNING, stacklevel=1)
+        return settings.for_a_budget_on_a_gpu(chosen)
+
+    def _compile_for_training(
+        self, gm: fx.GraphModule, inputs: Sequence[Any], survey: Survey, request: Request
+    ) -> Callable[..., Any]:
         graph = Graph.of(gm, inputs, self._compiler, request)
         if self._budget is not None and self._conductor is None:
-            self._conductor = Conductor(Limit(self._budget, graph.device))
+            weights = (value for value in inputs if isinstance(value, nn.Parameter))
+            self._conductor = Conductor(Limit(self._budget, graph.device, weights), graph.device)
         with graph.while_traced(inputs):
             if self._conductor:
                 self._conductor.open(graph, is_sole=lambda: dynamo.times_attached(self) <= 1)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeAlias
@@ -11,20 +11,22 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import fx, nn
 
-from remat._torch import aot, dynamo, inductor, tree_leaves, tree_map_only
+from remat._torch import absent_gpu, aot, dynamo, inductor, settings, tree_leaves, tree_map_only
+from remat._torch.inductor.patches import Keyed
 from remat.backend.inductor.attempt import INDUCTOR
-from remat.backend.inductor.steer import Keyed
 from remat.backend.placement import Placement
 from remat.backend.request import Options, Request
-from remat.backend.step.limit import STATES_PER_WEIGHT, Limit
+from remat.backend.step.limit import Limit
+from remat.backend.step.optimizers import STATES_PER_WEIGHT
 from remat.backend.survey import Survey
+from remat.device import model as device_model
 from remat.errors import AnswerTypeError, RematError
 from remat.graph import scratch
 from remat.graph.compiler import ATEN
-from remat.graph.costs import Estimates
 from remat.graph.describe import describe_or_refuse
 from remat.graph.origins import inherit
 from remat.graph.partition import Planner
+from remat.ops import Trait, ops_with
 from remat.plan.budget import Budget, Fit
 from remat.plan.forms import curve
 from remat.policy.answers import Policy
@@ -44,6 +46,11 @@ class Question:
     device: torch.device
     optimizer: str
     progress: Callable[[str], None]
+
+    @property
+    def device_is_absent(self) -> bool:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return self.device.type not in ("cpu", accelerator and accelerator.type)
 
 
 class _AnsweredError(Exception):
@@ -66,37 +73,39 @@ def _trained_bytes(model: nn.Module) -> int:
 def explain(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], question: Question
 ) -> Report:
-    device, notes = question.device, []
-    if not _is_present(device):
-        # Autograd aborts the process on fake tensors of a device that this build lacks.
-        device = torch.device("cpu")
-        notes.append(
-            f"this is an estimate: there is no {question.device.type} device here, so the step was "
-            "traced with the CPU's kernels, and only the costs are that device's."
-        )
     if isinstance(question.budget, Fit):
-        if notes:
+        if question.device_is_absent:
             raise ValueError('budget="fit" needs the device itself. Pass a size such as "6GiB".')
-        budget = Limit(question.budget, device).target(_trained_bytes(model))
-        question = replace(question, budget=budget)
+        limit = Limit(question.budget, question.device, model.parameters())
+        question = replace(question, budget=limit.target(_trained_bytes(model)))
+    device, notes = question.device, []
+    tracing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if question.device_is_absent:
+        device, notes = torch.device("cpu"), [_note_on_absent(device)]
+        tracing = absent_gpu.tracing_as_on_cuda(ops_with(Trait.FLOAT32_ON_GPU))
     twin, args, kwargs = _faked((model, tuple(args), dict(kwargs)), device)
     twin.register_forward_hook(_tensors_only)
 
     question.progress("tracing the model")
-    try:
-        graph, points = _traced(twin, args, kwargs, question)
-    except dynamo.TorchDynamoException as broken:
-        question.progress("tracing it again, across its graph breaks")
-        graph, points = _traced(_exported(twin, args, kwargs, broken), args, kwargs, question)
-        notes.append("the model has graph breaks, and is planned here as if it had none.")
+    with tracing, settings.applied(settings.for_a_budget_on_a_gpu(chosen=())):
+        try:
+            graph, points = _traced(twin, args, kwargs, question)
+        except dynamo.TorchDynamoException as broken:
+            question.progress("tracing it again, across its graph breaks")
+            graph, points = _traced(_exported(twin, args, kwargs, broken), args, kwargs, question)
+            notes.append("the model has graph breaks, and is planned here as if it had none.")
     weights, states = held_before(model, question.optimizer)
     outlook = Outlook(str(question.device), weights, states, points, tuple(notes))
     return Report((graph,), outlook=outlook)
 
 
-def _is_present(device: torch.device) -> bool:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return device.type == "cpu" or (accelerator is not None and accelerator.type == device.type)
+def _note_on_absent(device: torch.device) -> str:
+    dtype = absent_gpu.autocast_dtype()
+    autocast = f", under autocast to {dtype}" if dtype else ""
+    return (
+        f"this is an estimate: there is no {device.type} device here, so the step was traced with the "
+        f"kernels that CUDA would choose{autocast}, and costed as on an H100."
+    )
 
 
 def _faked(given: tuple[nn.Module, Any, Any], device: torch.device) -> tuple[nn.Module, Any, Any]:
@@ -160,12 +169,15 @@ def _nothing_to_train() -> ValueError:
 
 
 def _plan(gm: fx.GraphModule, inputs: Sequence[Any], model: nn.Module, question: Question) -> None:
-    survey = Survey(gm, inputs, question.policy, model)
+    is_aten = question.compiler == ATEN.name
+    survey = Survey(gm, inputs, question.policy, model, draws_as_eager=is_aten)
     if not survey.may_need_gradients:
         return
+    with absent_gpu.with_overrides() if question.device_is_absent else contextlib.nullcontext():
+        sites = survey.sites(Placement())
     question.progress("tracing backward")
-    partitioner = _Partitioner(Request(survey.sites(Placement()), None, question.options), question)
-    if question.compiler == ATEN.name:
+    partitioner = _Partitioner(Request(sites, None, question.options), question)
+    if is_aten:
         dynamo.compile_to_aten(gm, inputs, partitioner)
         return
     with dynamo.functorch_config.patch(enable_autograd_cache=False):
@@ -183,9 +195,11 @@ class _Partitioner(Keyed, inductor.CustomPartitionerFn):
         question.progress("planning")
         compiler = replace(
             ATEN if question.compiler == ATEN.name else INDUCTOR,
-            scratch=functools.partial(scratch.rough_bytes, on=question.device),
+            scratch=scratch.rough_bytes,
             audit_loop=None,
-            costs=Estimates(question.device),
+            model_of=device_model.absent_gpu
+            if question.device_is_absent
+            else device_model.model_of,
         )
         origins = inherit(gm.graph, self.request.sites)
         planner = self.request.planner(gm, origins, kwargs["num_fwd_outputs"], compiler)

@@ -22,6 +22,7 @@ from remat._torch import (
     storage_id,
     tree_leaves,
 )
+from remat.backend.masks import drop_causal_masks
 from remat.backend.paths import Paths
 from remat.backend.placement import Placement
 from remat.backend.regions import Region, dissolve_regions
@@ -48,7 +49,7 @@ _TRANSPARENT = {
 
 
 class Survey:
-    """One site per node, whose number the node carries into the joint graph."""
+    """Prepares a graph in place, and makes a site for each node, whose number the node carries."""
 
     def __init__(
         self,
@@ -56,9 +57,14 @@ class Survey:
         inputs: Sequence[Any],
         policy: Policy | None,
         model: nn.Module | None,
+        *,
+        draws_as_eager: bool,
     ) -> None:
         self._gm, self._policy = gm, policy
         self._regions, self._paths = dissolve_regions(gm), Paths(model)
+        self.may_need_gradients = _may_need_gradients(gm)
+        if self.may_need_gradients:
+            drop_causal_masks(gm, keeps_draws=draws_as_eager)
         self._origins: dict[fx.Node, Origin] = {}
         for node in gm.graph.nodes:
             around = self._regions.get(node, ())
@@ -70,7 +76,6 @@ class Survey:
                 answer=CheckpointPolicy.PREFER_RECOMPUTE if around else None,
                 folder=next((r.folder for r in reversed(around) if r.folder is not None), None),
             )
-        self.may_need_gradients = _may_need_gradients(gm)
         regional = (region.policy for around in self._regions.values() for region in around)
         policies = dict.fromkeys((policy, *regional) if self.may_need_gradients else ())
         self._policies = [each for each in policies if each is not None]

@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     limit = command.add_mutually_exclusive_group().add_argument
     limit("--budget", type=_budget, help="for the step: 40GiB, 50%%, or min")
     limit("--device-memory", type=_size, metavar="SIZE", help="less weights and optimizer state")
-    add("--device", type=_device, help="whose costs to use, such as cuda (default: this machine's)")
+    add("--device", type=_device, help="to plan for, such as cuda (default: this machine's)")
     add("--dtype", choices=_DTYPES, help="of the weights (default: the model's)")
     add("--optimizer", choices=("adam", "momentum", "sgd"), default="adam")
     add("--compiler", choices=("inductor", "aten"), default="inductor")

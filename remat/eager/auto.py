@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from remat._torch import tree_leaves
-from remat.devices import allocated_bytes, capacity_bytes, main_device
+from remat.device.memory import allocated_bytes, capacity_bytes, main_device
 from remat.eager.arguments import positive_int, ratio
 from remat.eager.checkpoint import checkpoint
 from remat.eager.config import CheckpointConfig

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from remat.devices import allocated_bytes, capacity_bytes, main_device
+from remat.device.memory import allocated_bytes, capacity_bytes, main_device
 from remat.eager.arguments import positive_int
 from remat.eager.blocks import find_blocks
 from remat.eager.checkpoint import checkpoint

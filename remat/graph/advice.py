@@ -20,6 +20,9 @@ def out_of_reach(
     budget: int, least: int, holdings: Sequence[Holding], graphs: Sequence[GraphReport]
 ) -> BudgetError:
     """`holdings` make up the `least` peak there is, and `graphs` are the plans that reach it."""
+    if unlisted := least - sum(part.bytes for part in holdings):
+        what = "other buffers" if unlisted > 0 else "of these, which Inductor does without"
+        holdings = [*holdings, Holding(what, unlisted)]
     lines = [
         f"no plan fits in {format_bytes(budget)}; "
         f"the least reachable peak is {format_bytes(least)} ({least} bytes).",

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from remat._torch import OpOverload
+from remat.device.model import DeviceModel, model_of
 from remat.graph.costs import Costs, Estimates
 from remat.graph.emit import FixLayout
 from remat.graph.fusion import Fusion, Kind, fuse
@@ -29,11 +31,13 @@ class Compiler:
     costs: Costs = field(default_factory=Estimates)
     audit_loop: Callable[[fx.Node, Cut], int] | None = None  # None if the simulation is exact
     allowance: Allowance = field(default_factory=Allowance)
+    model_of: Callable[[torch.device], DeviceModel] = model_of
 
     def lower(self, step: Step) -> Lowered:
         """This may move ops of `step` from backward to forward."""
         fusion = fuse(step, self.kind) if self.kind else Fusion()
-        return lower(step, fusion, self.scratch, self.costs, self.allowance)
+        model = self.model_of(step.device)
+        return lower(step, fusion, self.scratch, self.costs, self.allowance, model)
 
 
 ATEN = Compiler("aten", INTERPRETED)

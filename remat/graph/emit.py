@@ -11,10 +11,12 @@ import torch
 from torch import fx
 
 from remat._torch import aot, tree_leaves
+from remat.device.memory import main_device
 from remat.graph import nodes
 from remat.graph.courier import Courier
 from remat.graph.fusion import ends_a_run
 from remat.graph.lower import CPU_RNG_STATE_BYTES, Lowered, Role, Task
+from remat.graph.probe import Spec
 from remat.plan.forms import Choice
 
 aten = torch.ops.aten
@@ -153,23 +155,33 @@ class _Writer:
         """Run a random op so that every occurrence starts from the same generator state."""
 
         def operand(arg: fx.Node) -> fx.Node:
-            if self.fix_layout is None or not isinstance(arg.meta.get("val"), torch.Tensor):
+            """A view may overlap itself or skip padding, so it is taken anew of a base that is fixed."""
+            value: Any = arg.meta.get("val")
+            if self.fix_layout is None or not nodes.tensors(arg) or arg.op != "call_function":
                 return lookup(arg)
-            return self._place(self.fix_layout(self.graph, lookup(arg)))
+            if nodes.is_view(arg):
+                return self._copy(arg, operand)
+            is_dense = Spec.of(value).elements >= nodes.numel(arg)
+            return (
+                self._place(self.fix_layout(self.graph, lookup(arg))) if is_dense else lookup(arg)
+            )
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
         meta = {key: value for key, value in node.meta.items() if key != "eager_input_vals"}
-        name = self._name(node)
+        name, device = self._name(node), main_device(nodes.tensors(node))
+        # Inductor's code makes a kernel's device the current one itself.
+        is_guarded = device.type == "cpu" or self.fix_layout is not None
+        record, rerun = aot.run_and_save_rng_state, aot.run_with_rng_state
+        if not is_guarded:
+            record, rerun = aot.run_and_save_rng_state_on_device, aot.run_with_rng_state_on_device
         if node in self._rng_states:
             replay = (self._rng_states[node], node.target, *args)
-            return self.call(aot.run_with_rng_state, replay, kwargs, name, meta)
+            return self.call(rerun, replay, kwargs, name, meta)
         with nodes.tensors(node)[0].fake_mode:  # type: ignore[attr-defined]
-            size = CPU_RNG_STATE_BYTES if self.lowered.step.device.type == "cpu" else 16
+            size = CPU_RNG_STATE_BYTES if device.type == "cpu" else 16
             state = torch.empty(size, dtype=torch.uint8, device="cpu")
         pair_meta = {**meta, "val": (state, meta["val"]), "tensor_meta": None}
-        pair = self.call(
-            aot.run_and_save_rng_state, (node.target, *args), kwargs, f"{name}_drawn", pair_meta
-        )
+        pair = self.call(record, (node.target, *args), kwargs, f"{name}_drawn", pair_meta)
         self._rng_states[node] = self.call(
             operator.getitem, (pair, 0), {}, f"{name}_rng_state", {"val": state}
         )

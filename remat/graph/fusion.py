@@ -10,8 +10,11 @@ from enum import Enum, auto
 import torch
 from torch import fx
 
+from remat import ops
+from remat._torch import triton
 from remat.graph import nodes
 from remat.graph.step import Step
+from remat.ops import Trait
 from remat.plan.cut import min_cut
 from remat.plan.problem import Ban
 from remat.policy.answers import RECOMPUTES
@@ -20,7 +23,6 @@ _MAX_BODY = 48  # nodes inlined into one
 _CHEAP_BODY = 4
 _LEAN = 1.25  # inlining may keep this many times a node's own bytes alive
 _LEAN_FOR_ONE_READER = 2.25
-_RESHAPES = {"aten::view", "aten::_unsafe_view", "aten::unsqueeze", "prims::convert_element_type"}
 
 
 class Kind(Enum):
@@ -32,6 +34,7 @@ class Kind(Enum):
 @dataclass
 class Fusion:
     kind: Callable[[fx.Node], Kind] = lambda node: Kind.OPAQUE
+    fuses: bool = False  # whether the compiler generates code, and writes results in place
     inlined: set[fx.Node] = field(default_factory=set)  # into readers in their own pass
     rederived: set[fx.Node] = field(default_factory=set)  # of forward, into readers in backward
 
@@ -44,6 +47,8 @@ class Fusion:
         self, node: fx.Node, body: Sequence[fx.Node], leaves: Iterable[fx.Node]
     ) -> int:
         """A pointwise kernel can write over an input like its output that it reads in order."""
+        if self.fuses and triton.is_kernel_call(node):
+            return sum(map(nodes.nbytes, triton.written_operands(node)))
         if self.kind(node) is not Kind.POINTWISE:
             return 0
         shuffled: set[fx.Node] = set()
@@ -56,8 +61,7 @@ class Fusion:
 
 
 def _keeps_order(node: fx.Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    return nodes.op_name(node) in _RESHAPES or torch.Tag.pointwise in tags
+    return ops.has(node.target, Trait.RESHAPE | Trait.COPY) or ops.is_pointwise(node.target)
 
 
 def _footprint(node: fx.Node) -> tuple[int, list[torch.dtype]]:
@@ -70,7 +74,7 @@ def fuse(step: Step, kind: Callable[[fx.Node], Kind]) -> Fusion:
     Cheap ops of backward move to forward, in `step`, where that makes the saved tensor smaller.
     """
     kinds = {node: kind(node) for node in step.graph.nodes}
-    fusion = Fusion(kinds.__getitem__)
+    fusion = Fusion(kinds.__getitem__, fuses=True)
     lean = _choose_inlined(step, fusion, saved=set())
     early, late = _cheapest_cut(step, fusion, lean)
     fusion.rederived = late & step.forward
@@ -126,7 +130,7 @@ def _is_broadcast(node: fx.Node) -> bool:
 
 
 def _draws(node: fx.Node) -> bool:
-    return nodes.op_name(node) in nodes.SEEDED and nodes.numel(node) > 1
+    return ops.has(node.target, Trait.SEEDED) and nodes.numel(node) > 1
 
 
 def _may_inline(step: Step, fusion: Fusion, node: fx.Node, readers: list[fx.Node]) -> bool:

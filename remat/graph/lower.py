@@ -11,22 +11,22 @@ import torch
 from torch import fx
 
 from remat._torch import aot
+from remat.device.allocator import Allocator
+from remat.device.model import DeviceModel
 from remat.graph import nodes
 from remat.graph.costs import Costs
 from remat.graph.fusion import Fusion, Kind
 from remat.graph.offload import TICKET_BYTES, Allowance
-from remat.graph.scratch import Spec
+from remat.graph.probe import Spec
 from remat.graph.step import Step
 from remat.plan.problem import Ban, Link, Op, Problem, Size, Value
 from remat.plan.reorder import reorder
 from remat.policy.answers import MUSTS, OFFLOADS
 
 CPU_RNG_STATE_BYTES = 5056
-# The loss and the one that backward starts from, when the caller makes them.
-CALLER_SCALAR_BYTES = 16
 CUTS_KEY = "remat_cuts"  # on a loop
 
-Scratch = Callable[[fx.Node, torch.device], int]
+Scratch = Callable[[fx.Node, DeviceModel], int]
 
 
 class Role(Enum):
@@ -54,6 +54,7 @@ class Lowered:
     tasks: list[Task]  # one per op
     sources: list[fx.Node | None]  # the node that yields each value
     allowance: Allowance
+    model: DeviceModel
 
     def expand(self, roots: Iterable[fx.Node], *, backward: bool) -> tuple[fx.Node, ...]:
         position = {node: index for index, node in enumerate(self.step.graph.nodes)}
@@ -61,9 +62,14 @@ class Lowered:
 
 
 def lower(
-    step: Step, fusion: Fusion, scratch: Scratch, costs: Costs, allowance: Allowance
+    step: Step,
+    fusion: Fusion,
+    scratch: Scratch,
+    costs: Costs,
+    allowance: Allowance,
+    model: DeviceModel,
 ) -> Lowered:
-    builder = _Builder(step, fusion, scratch, costs, allowance)
+    builder = _Builder(step, fusion, scratch, costs, allowance, model)
     kernels = [node for node in step.graph.nodes if builder.is_kernel(node)]
     builder.add_start()
     for node in kernels:
@@ -80,14 +86,14 @@ def lower(
     order = reorder(problem.bind(builder.bounds))[1]
     problem = replace(problem, ops=tuple(problem.ops[index] for index in order))
     tasks = [builder.tasks[index] for index in order]
-    return Lowered(step, fusion, problem, builder.bounds, tasks, builder.sources, allowance)
+    return Lowered(step, fusion, problem, builder.bounds, tasks, builder.sources, allowance, model)
 
 
 def _with_link(problem: Problem, link: Link) -> Problem:
     movable = sum(len(op.outputs) for op in problem.ops if op.offload_ban is not Ban.HARD)
     if not movable:
         return problem
-    scalars = replace(problem.values[0], size=CALLER_SCALAR_BYTES + TICKET_BYTES * movable)
+    scalars = replace(problem.values[0], size=problem.values[0].size + TICKET_BYTES * movable)
     return replace(problem, values=(scalars, *problem.values[1:]), link=link)
 
 
@@ -139,8 +145,10 @@ class _Builder:
         scratch: Scratch,
         costs: Costs,
         allowance: Allowance,
+        model: DeviceModel,
     ) -> None:
-        self.allowance, self.link = allowance, allowance.link(step)
+        self.allowance, self.link = allowance, allowance.link(step, model)
+        self.model, self.allocator = model, model.allocator
         self.step, self.fusion, self.scratch, self.costs = step, fusion, scratch, costs
         self.ops: list[Op] = []
         self.tasks: list[Task] = []
@@ -163,7 +171,7 @@ class _Builder:
         return _expand(self.step, self.fusion, node.all_input_nodes, backward, self._position)
 
     def add_start(self) -> None:
-        scalars = Value("the caller's scalars", CALLER_SCALAR_BYTES, returned=True)
+        scalars = Value("the caller's scalars", self.allocator.scalars, returned=True)
         self._add(Task(Role.CALLER), "start", outputs=(self._new_value(scalars),))
         for node in self.step.mutated_inputs:
             copy = self._new_value(Value(f"{node.name}_before", self._size(node)), node)
@@ -179,9 +187,9 @@ class _Builder:
         if node not in step.forward:
             inputs, replay_inputs = inputs + replay_inputs, ()
         opaque = self.fusion.kind(node) is Kind.OPAQUE
-        scratch = self.scratch(node, step.device) if opaque else 0
+        scratch = self.scratch(node, self.model) if opaque else 0
         if ban is not Ban.HARD and nodes.needs_rng_replay(node):
-            size = CPU_RNG_STATE_BYTES if step.device.type == "cpu" else 0
+            size = 0 if self.model.is_gpu else CPU_RNG_STATE_BYTES
             state = self._new_value(Value(f"{node.name}_rng_state", size))
             self._add(Task(Role.RNG_STATE, node), "rng state", outputs=(state,))
             replay_inputs += (state,)
@@ -189,20 +197,22 @@ class _Builder:
 
         results = [part for part in nodes.parts(node) if not nodes.is_tuple(part)]
         if nodes.is_tuple(node):
-            scratch += max(nodes.nbytes(node) - sum(map(nodes.nbytes, results)), 0)
+            made, *used = (nodes.allocated_bytes(n, self.allocator) for n in (node, *results))
+            scratch += max(made - sum(used), 0)
         results = results if nodes.is_tuple(node) else [node]
         outputs = self._add_results(results)
         self._made[node] = outputs
+        in_place = self.fusion.in_place_bytes(node, body, set(leaves) - self._returned)
         op = Op(
             node.name,
             inputs,
             outputs,
-            cost=self.costs.seconds((*body, node), leaves, step.device, opaque),
+            cost=self.costs.seconds((*body, node), leaves, self.model, opaque),
             scratch=scratch,
             repeat_ban=ban if outputs else Ban.HARD,
             replay_inputs=replay_inputs,
             offload_ban=self.allowance.ban(step, node, results),
-            in_place=self.fusion.in_place_bytes(node, body, set(leaves) - self._returned),
+            in_place=self.allocator.bound(in_place),
         )
         if cuts := node.meta.get(CUTS_KEY):
             op = replace(op, cuts=cuts).with_cut(cuts[0])
@@ -230,7 +240,7 @@ class _Builder:
     def add_end(self, boundary: int) -> None:
         if aot.HOLDS_TANGENTS:
             self._add(Task(Role.CALLER), "return", inputs=self.ops[boundary].outputs)
-        self._add(Task(Role.CALLER), "end", scratch=gradient_copy_bytes(self.step))
+        self._add(Task(Role.CALLER), "end", scratch=gradient_copy_bytes(self.step, self.allocator))
 
     def _add(self, task: Task, name: str, **fields: Any) -> None:
         self.ops.append(Op(name, repeat_ban=Ban.HARD, **fields))
@@ -254,10 +264,11 @@ class _Builder:
             return 0
         size = nodes.storage_bytes(tensor)
         self.bounds.update(aot.bounds(size))
-        return aot.expression(size)
+        planned = aot.concrete(size)
+        return aot.expression(size) + self.allocator.bound(planned) - planned
 
 
-def gradient_copy_bytes(step: Step) -> int:
+def gradient_copy_bytes(step: Step, allocator: Allocator) -> int:
     """What autograd adds as it stores gradients: it copies one that it cannot simply take."""
     primals = [n for n in step.graph.find_nodes(op="placeholder") if not aot.is_backward_input(n)]
     pairs = zip(reversed(primals), reversed(step.gradients), strict=False)
@@ -273,8 +284,8 @@ def gradient_copy_bytes(step: Step) -> int:
         base = nodes.base_of(gradient)
         strides = zip(given.size, given.stride, wanted.stride, strict=False)
         if base in taken or (given.nbytes < size or nodes.nbytes(base) > size):
-            lasting += size
+            lasting += allocator.bound(size)
         elif any(n > 1 and a != b for n, a, b in strides):
-            passing = max(passing, size)
+            passing = max(passing, allocator.bound(size))
         taken.add(base)
     return lasting + passing

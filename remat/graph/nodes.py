@@ -9,23 +9,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat._torch import HigherOrderOperator, OpOverload, aot, is_builtin, is_view_op, tree_leaves
+from remat import ops
+from remat._torch import (
+    HigherOrderOperator,
+    OpOverload,
+    aot,
+    is_builtin,
+    is_view_op,
+    tree_leaves,
+    triton,
+)
+from remat.device.allocator import Allocator
+from remat.ops import Trait
 from remat.policy.safety import why_op_runs_once
-
-aten = torch.ops.aten
-
-_PURE_HIGHER_ORDER = {
-    "cond",
-    "scan",
-    "map_impl",
-    "while_loop",
-    "associative_scan",
-    "flex_attention",
-}
-# These draw from a seed that is an input, so running them again gives the same numbers.
-SEEDED = {"prims::inductor_random", "prims::inductor_randint", "prims::inductor_lookup_seed"}
-_SEEDS = {"prims::inductor_seeds", "prims::inductor_seed", "prims::inductor_rand_eager_offsets"}
-_CHOICES = {aten.argmax, aten.argmin, aten.sort, aten.kthvalue, aten.mode, aten.median}
 
 
 def op_name(node: fx.Node) -> str:
@@ -53,12 +49,18 @@ def nbytes(node: fx.Node) -> int:
     return sum(aot.concrete(storage_bytes(tensor)) for tensor in tensors(node))
 
 
+def allocated_bytes(node: fx.Node, allocator: Allocator) -> int:
+    """Returns the most that an allocator may count for a node's results."""
+    return sum(allocator.bound(aot.concrete(storage_bytes(tensor))) for tensor in tensors(node))
+
+
 def numel(node: fx.Node) -> int:
     return max((aot.concrete(tensor.numel()) for tensor in tensors(node)), default=0)
 
 
 def is_tuple(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), (tuple, list))
+    """Returns whether the op has several results, which other nodes pick by position or by name."""
+    return isinstance(node.meta.get("val"), (tuple, list, dict))
 
 
 def is_view(node: fx.Node) -> bool:
@@ -126,10 +128,10 @@ def subgraphs(node: fx.Node) -> list[fx.Graph]:
 def is_random(node: fx.Node) -> bool:
     """Whether the op advances a generator."""
     op = node.target
-    if not isinstance(op, OpOverload) or op_name(node) in SEEDED:
+    if not isinstance(op, OpOverload) or ops.has(op, Trait.SEEDED):
         return False
     if torch.Tag.nondeterministic_seeded not in op.tags:
-        return op_name(node) in _SEEDS
+        return is_seed(node)
     return aot.argument(node, "dropout_p") != 0  # attention has the tag even without dropout
 
 
@@ -145,12 +147,13 @@ def is_loop(node: fx.Node) -> bool:
 
 
 def is_seed(node: fx.Node) -> bool:
-    return op_name(node) in _SEEDS
+    return ops.has(node.target, Trait.SEEDS)
 
 
 def makes_a_choice(node: fx.Node) -> bool:
     """Whether a rounding difference in its input could change its output entirely."""
-    return packet(node) in _CHOICES or node.target in (aten.max.dim, aten.min.dim)
+    is_only_a_value = ops.name_of(node.target) in ("max", "min") and not is_tuple(node)
+    return ops.has(node.target, Trait.CHOOSES) and not is_only_a_value
 
 
 def has_effect(node: fx.Node) -> bool:
@@ -183,7 +186,10 @@ def why_once(node: fx.Node) -> str | None:
 
 
 def _why_higher_order_once(node: fx.Node, op: HigherOrderOperator) -> str | None:
-    if op.name() not in _PURE_HIGHER_ORDER:
+    if triton.is_kernel_call(node):
+        impurity = triton.impurity(node)
+        return impurity and f"its Triton kernel uses {impurity}"
+    if not ops.has(op, Trait.PURE):
         return f"{op.name()} may have side effects"
     for inner in (n for graph in subgraphs(node) for n in graph.nodes if n.op == "call_function"):
         if inner.target is operator.getitem or not tensors(inner):

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from remat.device.model import DeviceModel
 from remat.errors import OffloadError
 from remat.graph import nodes
-from remat.graph.scratch import Spec
+from remat.graph.probe import Spec
 from remat.graph.step import Step
 from remat.offload.parcel import Parcel, bytes_of, can_leave
 from remat.plan.problem import Ban, Link
@@ -24,8 +25,8 @@ from remat.policy.safety import is_collective
 
 TICKET_BYTES = 2  # for each tensor, at once
 
-_PINNED = Link(bandwidth=2e10, latency=2e-5, drag=0.05)  # PCIe 4, from data sheets
-_DRIVE = Link(bandwidth=2e9, latency=2e-4, drag=0.1)  # NVMe, likewise
+PINNED = Link(bandwidth=2e10, latency=2e-5, drag=0.05)  # PCIe 4, from data sheets
+DRIVE = Link(bandwidth=2e9, latency=2e-4, drag=0.1)  # NVMe, likewise
 # Copying to the page cache takes a core from the step, so on the CPU nothing hides it.
 _FILES_ON_CPU = Link(bandwidth=2e9, latency=2e-4, drag=1.0)
 
@@ -41,10 +42,10 @@ class Allowance:
         origin = step.origins[node]
         return origin.input_folder or origin.folder or self.folder
 
-    def link(self, step: Step) -> Link:
+    def link(self, step: Step, model: DeviceModel) -> Link:
         if not self.folder and not any(origin.folder for origin in step.origins.values()):
-            return _PINNED
-        return _FILES_ON_CPU if step.device.type == "cpu" else _DRIVE
+            return PINNED
+        return DRIVE if model.is_gpu else _FILES_ON_CPU
 
     def ban(self, step: Step, op: fx.Node, results: Sequence[fx.Node]) -> Ban:
         """On offloading an op's results."""

@@ -9,8 +9,8 @@ from functools import cached_property
 import torch
 from torch import fx
 
-from remat._torch import OpOverload, aot, tree_leaves
-from remat.devices import main_device
+from remat._torch import OpOverload, aot, tree_leaves, triton
+from remat.device.memory import main_device
 from remat.graph import nodes
 from remat.graph.origins import Origin, Origins
 from remat.plan.problem import Ban
@@ -121,6 +121,9 @@ def _drop_dead_code(graph: fx.Graph) -> None:
 def _merge_duplicates(graph: fx.Graph, origins: Origins) -> None:
     """Common subexpressions, among pure ops that the policy treats alike."""
     returned = {nodes.producer_of(nodes.base_of(n)) for n in graph.output_node().all_input_nodes}
+    # A kernel can write in place only to a tensor that it has to itself.
+    calls = filter(triton.is_kernel_call, graph.nodes)
+    unshared = returned | {nodes.base_of(n) for c in calls for n in triton.written_operands(c)}
     seen: dict[object, fx.Node] = {}
     for node in list(graph.nodes):
         if aot.is_mutable(node.target):
@@ -130,7 +133,7 @@ def _merge_duplicates(graph: fx.Graph, origins: Origins) -> None:
             and not (nodes.needs_rng_replay(node) or nodes.why_once(node))
             and "empty" not in nodes.op_name(node)
         )
-        if not pure or (not nodes.is_part(node) and nodes.base_of(node) in returned):
+        if not pure or (not nodes.is_part(node) and nodes.base_of(node) in unshared):
             continue
         origin = origins[node]
         policy = (

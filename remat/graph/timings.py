@@ -11,15 +11,16 @@ from pathlib import Path
 import torch
 from torch import fx
 
-from remat._torch import agree_across_ranks
+from remat._torch import agree_across_ranks, cuda
+from remat.device.model import DeviceModel
 from remat.graph import costs
-from remat.graph.scratch import Call, Spec, call_of
+from remat.graph.probe import Call, Spec, call_of
 from remat.report import files
 
 FORMAT_VERSION = 1
 
 _REPEATS = 3
-_CALIBRATION_ELEMENTS = 2**22
+_CALIBRATION_ELEMENTS = {False: 2**22, True: 2**25}  # on a GPU, enough to outlast a launch
 
 
 class Timings:
@@ -31,25 +32,26 @@ class Timings:
         self._agreed: dict[Call, float | None] = {}
 
     def seconds(
-        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], device: torch.device, opaque: bool
+        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, opaque: bool
     ) -> float:
         """Only library kernels, which are `opaque`, can be timed."""
-        call = call_of(body[-1], device) if opaque else None
+        call = call_of(body[-1], model.device) if opaque else None
         measured = None if call is None else self._seconds(call)
         if measured is not None:
             return measured
-        return costs.seconds(body, reads, device) * self._slowdown(device)
+        return costs.seconds(body, reads, model.rates) * self._slowdown(model)
 
-    def _slowdown(self, device: torch.device) -> float:
+    def _slowdown(self, model: DeviceModel) -> float:
         """Against the modelled device, in an op that only moves memory, as fused kernels mostly do."""
-        operand = Spec((_CALIBRATION_ELEMENTS,), (1,), torch.float32, device)
+        device = model.device
+        operand = Spec((_CALIBRATION_ELEMENTS[model.is_gpu],), (1,), torch.float32, device)
         measured = self._seconds(Call(torch.ops.aten.neg.default, ((operand,), {}), device))
-        return measured * costs.rates_of(device).bandwidth / (2 * operand.nbytes) if measured else 1
+        return measured * model.rates.bandwidth / (2 * operand.nbytes) if measured else 1
 
     def _seconds(self, call: Call) -> float | None:
         if call not in self._agreed:
             profile, key = self._profile(call.device), call.describe()
-            own = profile.get(key) or call.try_out(lambda run: _time(run, call.device))
+            own = profile.get(key) or _try_timing(call)
             self._agreed[call] = agreed = float(agree_across_ranks(key, str(own or 0))) or None
             if agreed is not None and profile.get(key) != agreed:
                 profile[key] = agreed
@@ -65,9 +67,17 @@ class Timings:
 
     def _path(self, device: torch.device) -> Path:
         cpu = platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
+        is_cuda = device.type == "cuda"
+        name = (torch.cuda.get_device_name(device), cuda.tf32_settings()) if is_cuda else cpu
         digest = hashlib.sha256(repr((name, torch.__version__)).encode()).hexdigest()[:16]
         return self._folder / f"costs-{device.type}-{digest}.json"
+
+
+def _try_timing(call: Call) -> float | None:
+    try:
+        return call.try_out(lambda run: _time(run, call.device))
+    except torch.OutOfMemoryError:
+        return None
 
 
 def _time(run: Callable[[], object], device: torch.device) -> float:

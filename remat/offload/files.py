@@ -12,7 +12,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -61,20 +61,22 @@ class _Place:
     offset: int
     seal: bytes
 
-    def write(self, data: memoryview) -> None:
+    def write(self, parts: Sequence[memoryview]) -> None:
         offset = self.offset
-        for rest in (data, memoryview(self.seal)):
+        for rest in (*parts, memoryview(self.seal)):
             while rest:
                 written = os.pwrite(self.file.descriptor, rest, offset)
                 if not written:
                     raise OSError("nothing could be written")
                 rest, offset = rest[written:], offset + written
 
-    def read(self, into: memoryview) -> None:
+    def read(self, parts: Sequence[memoryview]) -> None:
         offset = self.offset
-        while into and (count := os.preadv(self.file.descriptor, [into], offset)):
-            into, offset = into[count:], offset + count
-        if into or os.pread(self.file.descriptor, _SEAL_BYTES, offset) != self.seal:
+        for into in parts:
+            while into and (count := os.preadv(self.file.descriptor, [into], offset)):
+                into, offset = into[count:], offset + count
+        is_whole = offset == self.offset + sum(map(len, parts))
+        if not is_whole or os.pread(self.file.descriptor, _SEAL_BYTES, offset) != self.seal:
             raise OSError("the file was truncated or overwritten")
 
 
@@ -106,23 +108,22 @@ def _folder(path: str, process: int) -> _Folder:
 
 
 class _Job:
-    """The worker sees only an address. The tensor is let go of by the thread that waits."""
+    """The worker sees only addresses. The tensors are let go of by the thread that waits."""
 
     def __init__(
         self,
         folder: _Folder,
         verb: str,
-        action: Callable[[memoryview], None],
-        tensor: torch.Tensor,
+        action: Callable[[Sequence[memoryview]], None],
+        tensors: Sequence[torch.Tensor],
         then: Callable[[], None] | None,
     ) -> None:
         self._folder, self._verb, self._then = folder, verb, then
-        self._held = [tensor]
-        memory = (ctypes.c_char * len(tensor)).from_address(tensor.data_ptr())
+        self._held = list(tensors)
+        arrays = ((ctypes.c_char * len(each)).from_address(each.data_ptr()) for each in tensors)
+        memory = [memoryview(array).cast("B") for array in arrays]
         # If nobody waits, as after an exception, the worker's reference keeps the memory valid.
-        self._future = folder.worker.submit(
-            lambda held: action(memoryview(memory).cast("B")), self._held
-        )
+        self._future = folder.worker.submit(lambda held: action(memory), self._held)
 
     def wait(self) -> None:
         error = self._future.exception()
@@ -144,23 +145,23 @@ class FileCopy:
         except OSError as error:
             raise _failure("write", folder, error) from error
         if not _needs_staging(data):
-            self.sending = _Job(self._folder, "write", place.write, data, None)
+            self.sending = _Job(self._folder, "write", place.write, [data], None)
             return
         staged = host.HostCopy(data)
         copied = staged.sending.done
 
-        def write(memory: memoryview) -> None:
+        def write(memory: Sequence[memoryview]) -> None:
             copied.synchronize()
             place.write(memory)
 
-        self.sending = _Job(self._folder, "write", write, staged.pinned, staged.sending.wait)
+        self.sending = _Job(self._folder, "write", write, staged.pages, staged.sending.wait)
 
     def load(self, into: torch.Tensor) -> _Job:
         if not _needs_staging(into):
-            return _Job(self._folder, "read", self._place.read, into, None)
-        pinned = host.pinned_bytes(len(into))
+            return _Job(self._folder, "read", self._place.read, [into], None)
+        pages = host.pages_for(into)
         return _Job(
-            self._folder, "read", self._place.read, pinned, lambda: host.upload(pinned, into).wait()
+            self._folder, "read", self._place.read, pages, lambda: host.upload(pages, into).wait()
         )
 
 

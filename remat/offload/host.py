@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
+from remat.offload.pinned import PinnedMemory
+
+# PyTorch rounds a pinned block up to a power of two. Pages waste less, and suit tensors of any size.
+PAGE_BYTES = 4 * 2**20
+
+_pinned = PinnedMemory()
+
 
 class _Copying:
-    """A copy on the side stream. The allocator knows nothing of it, so this holds its tensors."""
+    """Copies on the side stream. The allocator knows nothing of them, so this holds their tensors."""
 
-    def __init__(self, source: torch.Tensor, target: torch.Tensor, device: torch.device) -> None:
-        self._held: tuple[torch.Tensor, ...] = (source, target)
+    def __init__(
+        self, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], device: torch.device
+    ) -> None:
+        self._held: tuple[torch.Tensor, ...] = (*sources, *targets)
         self._stream, side = torch.accelerator.current_stream(device), _side_stream(device)
         # Earlier kernels may still be writing the source, or using the memory that the target got.
         side.wait_stream(self._stream)
         with side:
-            target.copy_(source, non_blocking=True)
+            for source, target in zip(sources, targets, strict=True):
+                target.copy_(source, non_blocking=True)
         self.done = side.record_event()
 
     def wait(self) -> None:
@@ -29,21 +40,27 @@ class _Copying:
 
 
 class HostCopy:
+    """Starts to copy flat bytes to the host, where they lie in `pages`."""
+
     def __init__(self, data: torch.Tensor) -> None:
-        self.pinned = pinned_bytes(len(data))
-        self.sending = _Copying(data, self.pinned, data.device)
+        self.pages = pages_for(data)
+        self.sending = _Copying(data.split(PAGE_BYTES), self.pages, data.device)
 
     def load(self, into: torch.Tensor) -> _Copying:
-        return upload(self.pinned, into)
+        return upload(self.pages, into)
 
 
-def upload(pinned: torch.Tensor, into: torch.Tensor) -> _Copying:
-    return _Copying(pinned, into, into.device)
+def upload(pages: Sequence[torch.Tensor], into: torch.Tensor) -> _Copying:
+    return _Copying(pages, into.split(PAGE_BYTES), into.device)
+
+
+def pages_for(data: torch.Tensor) -> list[torch.Tensor]:
+    return [pinned_bytes(len(part)) for part in data.split(PAGE_BYTES)]
 
 
 def pinned_bytes(count: int) -> torch.Tensor:
     """PyTorch's host allocator keeps these between steps, and reuses one only once its copies end."""
-    return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return _pinned.allocate(count)
 
 
 @functools.cache

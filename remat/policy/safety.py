@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from remat import ops
 from remat._torch import has_declared_effect
 from remat.errors import PolicyError
+from remat.ops import Trait
 
 _COLLECTIVES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor"}
 
@@ -24,7 +26,7 @@ def why_op_runs_once(op: Any) -> str | None:
     if has_declared_effect(op):
         return "it has a side effect"
     unstable = torch.Tag.nondeterministic_bitwise in getattr(op, "tags", ())
-    if unstable or op is torch.ops.aten.topk.default:
+    if unstable or ops.has(op, Trait.UNSTABLE):
         return "a second run may give a different result"
     return None
 

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import torch
 
-from remat._torch import allocations
+from remat._torch import allocations, cuda
 from remat.plan.budget import format_bytes
 
 
@@ -27,7 +27,8 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
     """Run `step()` once, and read the most that it held at once above what was held before.
 
     Clear gradients first, and take the steps that compile. The `device` is by default the accelerator if
-    that holds any tensor, and otherwise the CPU, where only the calling thread is seen.
+    that holds any tensor, and otherwise the CPU, where only the calling thread is seen. What CUDA graphs
+    keep for their replays counts too.
     """
     if not callable(step):
         raise TypeError("measure takes a function: remat.measure(lambda: model(x).backward())")
@@ -44,12 +45,13 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
 
     gc.collect()
     if device.type == "cpu":
-        return Measurement(max(accumulate(allocations(timed, device), initial=0)), seconds)
+        return Measurement(max(accumulate(allocations(timed), initial=0)), seconds)
     torch.accelerator.synchronize(device)
     torch.accelerator.reset_peak_memory_stats(device)
     before = torch.accelerator.memory_allocated(device)
     timed()
-    return Measurement(torch.accelerator.max_memory_allocated(device) - before, seconds)
+    peak = torch.accelerator.max_memory_allocated(device) - before
+    return Measurement(peak + cuda.idle_graph_pool_bytes(device), seconds)
 
 
 def _in_use() -> torch.device:

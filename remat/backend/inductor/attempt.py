@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,23 +11,29 @@ from typing import Any
 
 from torch import fx
 
-from remat._torch import aot, dynamo, inductor, tree_leaves
-from remat.backend.inductor import steer
+from remat._torch import aot, dynamo, inductor, settings, tree_leaves
+from remat._torch.inductor.patches import Keyed
 from remat.backend.inductor.audit import Footprint, Holdings, distinct_bytes
-from remat.backend.inductor.kernels import certain_peak, fix_layout, kind, scratch
+from remat.backend.inductor.kernels import fix_layout, kind, scratch
 from remat.backend.inductor.loops import COMPILED, audited_scratch
 from remat.backend.inductor.rounds import Peaks, Rounds
-from remat.backend.inductor.steered import compile_steered
+from remat.backend.inductor.steered import compile_steered, keep_saved_layouts
 from remat.backend.request import Request
-from remat.graph import nodes
+from remat.device.model import DeviceModel
+from remat.graph import nodes, offload
 from remat.graph.compiler import Compiler
-from remat.graph.lower import CALLER_SCALAR_BYTES, gradient_copy_bytes
+from remat.graph.lower import gradient_copy_bytes
 from remat.graph.origins import inherit
 from remat.graph.partition import Plan, emit_plan
 from remat.plan.allot import Usage
 from remat.plan.parts import usage_of
 
 log = logging.getLogger("remat")
+
+_NO_CUDA_GRAPHS = (
+    "remat: Inductor will not use CUDA graphs here, since the policy offloads a tensor or recomputes "
+    "a library's random op, such as attention with dropout. Save those to get CUDA graphs."
+)
 
 INDUCTOR = Compiler("inductor", COMPILED, kind, scratch, fix_layout, audit_loop=audited_scratch)
 
@@ -42,7 +49,7 @@ class _RejectedError(Exception):
     """Abandons a compile, which keeps it out of PyTorch's caches."""
 
 
-class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
+class Attempt(Keyed, inductor.CustomPartitionerFn):
     """`rounds` gives its verdict once both passes are audited, before backward's kernels are built."""
 
     def __init__(self, key: str, request: Request, rounds: Rounds) -> None:
@@ -72,29 +79,33 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
     def __call__(
         self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        settings.refuse_other_wrappers()
         request, count = self._request, kwargs["num_fwd_outputs"]
         origins = inherit(gm.graph, request.sites)
         planner = request.planner(gm, origins, count, INDUCTOR)
-        if self._rounds.is_trial:
-            unbudgeted = planner.plan(None)
-            self._rounds.foresee(unbudgeted.simulation.peak, certain_peak(unbudgeted))
         self._plan = planner.plan(self._rounds.target)
         self._returned_count = count
         static = kwargs.get("static_lifetime_input_indices")
-        return emit_plan(gm, self._plan, static, INDUCTOR)
+        forward, backward = emit_plan(gm, self._plan, static, INDUCTOR)
+        on_the_host = (aot.run_and_save_rng_state, offload.SEND)
+        if settings.uses_cuda_graphs() and any(
+            n.target in on_the_host for n in forward.graph.nodes
+        ):
+            warnings.warn(_NO_CUDA_GRAPHS, stacklevel=1)
+        return forward, backward
 
     def _compile_pass(self, gm: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         self.compiled_anything = True
         if self._plan is None:
             return inductor.compile_fx_inner(gm, inputs, **kwargs)
-        device = str(self._plan.lowered.step.device)
+        model = self._plan.lowered.model
         if kwargs.get("is_backward"):
-            holdings = self._after_forward(gm, device)
+            holdings = self._after_forward(gm, model)
             return self._audited(gm, inputs, kwargs, holdings, lambda f: self._judge(holdings, f))
         outputs = tree_leaves(gm.graph.output_node().args)
         self._output_names = [getattr(output, "name", "") for output in outputs]
-        steer.keep_saved_layouts(gm.graph)
-        holdings = Holdings(device, CALLER_SCALAR_BYTES)
+        keep_saved_layouts(gm.graph)
+        holdings = Holdings(model, model.allocator.scalars)
         return self._audited(gm, inputs, kwargs, holdings, self._note_forward)
 
     def _audited(
@@ -123,7 +134,7 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
     def _note_forward(self, footprint: Footprint) -> None:
         self._forward = footprint
 
-    def _after_forward(self, backward: fx.GraphModule, device: str) -> Holdings:
+    def _after_forward(self, backward: fx.GraphModule, model: DeviceModel) -> Holdings:
         outputs = self._forward.outputs
         with_caller = dict(outputs[: self._returned_count])
         owned = {
@@ -134,15 +145,16 @@ class Attempt(steer.Keyed, inductor.CustomPartitionerFn):
         for index, node in enumerate(filter(aot.is_tangent, backward.graph.nodes)):
             # The generated code frees inputs by name, so under another name one stays to the end.
             name = f"{node.name}, held by autograd" if aot.HOLDS_TANGENTS else node.name
-            owned[name] = -1 - index, nodes.nbytes(node)
-        return Holdings(device, CALLER_SCALAR_BYTES + sum(with_caller.values()), owned)
+            owned[name] = -1 - index, nodes.allocated_bytes(node, model.allocator)
+        return Holdings(model, model.allocator.scalars + sum(with_caller.values()), owned)
 
     def _judge(self, holdings: Holdings, backward: Footprint) -> None:
         plan = self._plan
         assert plan is not None
         if self.audit is not None:
             return
-        gradients = distinct_bytes(backward.outputs) + gradient_copy_bytes(plan.lowered.step)
+        copies = gradient_copy_bytes(plan.lowered.step, holdings.model.allocator)
+        gradients = distinct_bytes(backward.outputs) + copies
         usage = replace(
             usage_of(plan.choice),
             forward=self._forward.peak,

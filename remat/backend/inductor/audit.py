@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
-from remat._torch import aot, tree_leaves, tree_map
-from remat._torch.inductor import V, buffer_bytes, concrete, ir, wrapper
+from remat._torch import aot, tree_map
+from remat._torch.inductor.events import (
+    Alias,
+    Allocate,
+    ColumnSum,
+    Event,
+    Free,
+    Layout,
+    LibraryCall,
+)
+from remat.device.model import DeviceModel
 from remat.graph import nodes, offload
 from remat.graph.courier import INCOMING_KEY
 from remat.graph.lower import CPU_RNG_STATE_BYTES
-from remat.graph.scratch import Spec, scratch_bytes
-
-_MARKER = "# remat footprint: "
-_FREES = (wrapper.FreeLine, wrapper.FreeIfNotReusedLine)
+from remat.graph.probe import Spec, operands_of
+from remat.graph.scratch import scratch_bytes
 
 
 @dataclass(frozen=True)
 class Holdings:
     """What a graph starts with."""
 
-    device: str
+    model: DeviceModel
     fixed: int = 0  # bytes that stay whatever the graph does
     owned: dict[str, tuple[int, int]] = field(default_factory=dict)  # storage and size, by input
 
@@ -42,154 +48,115 @@ def distinct_bytes(storages: Iterable[tuple[int, int]]) -> int:
 
 @dataclass(frozen=True)
 class Footprint:
+    """What an audit finds."""
+
     peak: int
     outputs: list[tuple[int, int]]  # the storage and size of each
 
     @classmethod
-    def read(cls, source: str) -> Footprint | None:
-        """The footprint travels in the generated code, and so through every cache with it."""
-        match = re.search(f"^{_MARKER}(.*)$", source, re.MULTILINE)
-        if not match:
-            return None
-        fields = json.loads(match[1])
+    def parse(cls, findings: str) -> Footprint:
+        fields = json.loads(findings)
         return cls(fields["peak"], [tuple(output) for output in fields["outputs"]])
 
 
-class _Ran(wrapper.WrapperLine):
-    """Marks the point in the code at which a kernel has run and nothing is freed yet."""
+@dataclass(frozen=True)
+class Auditor:
+    """Audits one compile, and calls `found` before any of its kernels is built."""
 
-    def __init__(self, node: Any) -> None:
-        self.node = node
+    holdings: Holdings
+    found: Callable[[Footprint], None]
 
-    def codegen(self, code: Any) -> None:
-        pass
+    def reuse_rule(self, events: Sequence[Event]) -> Callable[[int, int, int], bool]:
+        """A freed buffer may wait for a later use only if that does not raise the peak."""
+        ledger = _Ledger(self.holdings, events)
+        memory, peak = ledger.memory, max(ledger.memory)
 
-
-def watch(holdings: Holdings, found: Callable[[Footprint], None]) -> None:
-    """Audit the graph being scheduled. `found` is called before any kernel is built."""
-    graph = V.graph
-    scheduler, code = graph.scheduler, graph.wrapper_code
-    free_buffers, plan_memory = scheduler.free_buffers, code.run_wrapper_ir_passes
-
-    def mark_and_free() -> None:
-        code.writeline(_Ran(scheduler.current_node))
-        free_buffers()
-
-    def plan_and_audit(is_inference: bool) -> None:
-        _reuse_only_below_the_peak(code.lines, _Ledger(holdings, code.lines))
-        plan_memory(is_inference)
-        ledger = _Ledger(holdings, code.lines)
-        footprint = Footprint(
-            max(ledger.memory), [ledger.storage_of(o) for o in graph.graph_outputs]
-        )
-        code.header.writeline(_MARKER + json.dumps(asdict(footprint)))
-        found(footprint)
-
-    scheduler.free_buffers, code.run_wrapper_ir_passes = mark_and_free, plan_and_audit
-
-
-def _reuse_only_below_the_peak(lines: list[Any], ledger: _Ledger) -> None:
-    """A buffer that waits to be reused is still held. Inductor's own test of that ignores scratch."""
-    memory, peak = ledger.memory, max(ledger.memory)
-    moments = dict(zip(map(id, lines), ledger.moments, strict=True))
-
-    def decide_for(allocation: Any) -> Callable[[Any, int], bool]:
-        def should_reuse(free: Any, size: int) -> bool:
-            idle = slice(moments[id(free)], moments[id(allocation)])
+        def may_reuse(freed: int, needed: int, nbytes: int) -> bool:
+            idle = slice(ledger.moments[freed], ledger.moments[needed])
+            size = self.holdings.model.allocator.bound(nbytes)
             if max(memory[idle], default=0) + size > peak:
                 return False
             memory[idle] = [held + size for held in memory[idle]]
             return True
 
-        return should_reuse
+        return may_reuse
 
-    for line in lines:
-        if hasattr(line, "should_reuse_buffer"):
-            line.should_reuse_buffer = decide_for(line)
+    def conclude(self, events: Sequence[Event], outputs: Sequence[str | None]) -> str:
+        ledger = _Ledger(self.holdings, events)
+        footprint = Footprint(max(ledger.memory), list(map(ledger.storage_of, outputs)))
+        self.found(footprint)
+        return json.dumps(asdict(footprint))
 
 
 class _Ledger:
     """Follows the wrapper's variables, and the storages that each keeps alive."""
 
-    def __init__(self, holdings: Holdings, lines: list[Any]) -> None:
-        self.device = torch.device(holdings.device)
-        self.sizes = dict(holdings.owned.values())
-        self.held = holdings.total
-        self.memory = [self.held]  # while each kernel runs
-        self.moments: list[int] = []  # for each line, the next kernel's index in `memory`
-        self._variables: dict[str, list[int]] = {}
+    def __init__(self, holdings: Holdings, events: Sequence[Event]) -> None:
+        self._model = holdings.model
+        self._sizes = dict(holdings.owned.values())
+        self._held = holdings.total
+        self.memory = [self._held]  # while each kernel runs
+        self.moments: list[int] = []  # for each event, the next kernel's index in `memory`
+        self._variables: dict[str | None, list[int]] = {}
         self._references: Counter[int] = Counter()
-        self._next_storage = max(self.sizes, default=0) + 1
-        self._ran: set[int] = set()
+        self._next_storage = max([0, *self._sizes]) + 1
         for name, (storage, _) in holdings.owned.items():
             self._bind(name, [storage])
-        for line in lines:
+        for event in events:
             self.moments.append(len(self.memory))
-            self._follow(line)
+            self._follow(event)
+        self.moments.append(len(self.memory))
+        self.memory.append(self._held)
 
-    def storage_of(self, output: Any) -> tuple[int, int]:
-        name = output.maybe_get_name() if isinstance(output, ir.IRNode) else None
-        storages = self._variables.get(name or "")
-        return (storages[0], self.sizes[storages[0]]) if storages else (0, 0)
+    def storage_of(self, name: str | None) -> tuple[int, int]:
+        storages = self._variables.get(name)
+        return (storages[0], self._sizes[storages[0]]) if storages else (0, 0)
 
-    def _follow(self, line: Any) -> None:
-        if isinstance(line, _Ran):
-            first_time = line.node is not None and id(line.node) not in self._ran
-            self._ran.add(id(line.node))
-            scratch = self._run(line.node.node) if first_time and line.node.is_extern() else 0
-            self.memory.append(self.held + scratch)
-        elif isinstance(line, wrapper.AllocateLine):
-            if line.node.get_name() not in V.graph.removed_buffers:
-                self._allocate(line.node)
-        elif isinstance(line, (wrapper.ReuseLine, wrapper.ReinterpretLine)):
-            self._bind(line.reused_as.get_name(), self._variables.get(line.node.get_name(), []))
-            if getattr(line, "delete_old", False):
-                self._release(line.node.get_name())
-        elif isinstance(line, _FREES) and not getattr(line, "is_reused", False):
-            self._release(line.node.get_name())
+    def _follow(self, event: Event) -> None:
+        if isinstance(event, Allocate):
+            nbytes = event.nbytes if event.device == self._model.device else 0
+            self._bind(event.name, [self._new_storage(nbytes)])
+        elif isinstance(event, Alias):
+            self._bind(event.name, self._storages(event.sources))
+        elif isinstance(event, Free):
+            self._release(event.name)
+        elif isinstance(event, LibraryCall):
+            self._call(event)
+        elif isinstance(event, ColumnSum):
+            self._follow(event.result)
+            self.memory.append(self._held + _summing_bytes(event.partials, self._model))
+        else:
+            self.memory.append(self._held)
 
-    def _run(self, kernel: Any) -> int:
-        """Account for what a library kernel allocates itself. Returns its scratch space."""
-        if isinstance(kernel, ir.MultiOutput):
-            return 0
-        node = getattr(kernel, "fx_node", None)
-        if getattr(node, "target", None) is offload.ARRIVE:
-            self._release(kernel.inputs[0].get_name())  # its memory passes to the result
-        aliased = [*kernel.get_inputs_that_alias_output(), *kernel.get_mutation_names()]
-        results = tree_leaves(getattr(kernel, "outputs", None) or kernel)
-        storages = []
-        for result in (r for r in results if isinstance(r, ir.Buffer)):
-            name = result.get_name()
-            if aliased and not _returns_new_tensors(kernel):
-                self._bind(name, [s for alias in aliased for s in self._variables.get(alias, [])])
-            elif name not in self._variables and result.has_tensor_output():
-                self._allocate(result)
-            storages += self._variables.get(name, [])
-        if kernel.get_name() not in self._variables:
-            self._bind(kernel.get_name(), storages)
-        for result in results:
-            if isinstance(result, ir.MultiOutput) and result.get_name() in V.graph.removed_buffers:
-                self._release(result.get_name())
-        if node is not None and node.target in (offload.SEND, offload.FETCH):
-            self._hold_in_ticket(kernel, node, results[0].get_name())
-        return _scratch(kernel, self.device)
+    def _call(self, call: LibraryCall) -> None:
+        op = call.node and call.node.target
+        if op is offload.ARRIVE:
+            self._release(call.inputs[0])  # its memory passes to the result
+        for result in call.results:
+            if isinstance(result, Alias) or result.name not in self._variables:
+                self._follow(result)
+        if call.name is not None:
+            self._bind(call.name, self._storages(result.name for result in call.results))
+        if call.node is not None and op in (offload.SEND, offload.FETCH):
+            self._hold_in_ticket(call, call.node)
+        self.memory.append(self._held + _scratch(call, self._model))
 
-    def _hold_in_ticket(self, kernel: Any, node: fx.Node, ticket: str) -> None:
+    def _hold_in_ticket(self, call: LibraryCall, node: fx.Node) -> None:
         """A tensor in flight lives as long as the ticket of its transfer."""
         if node.target is offload.SEND:
-            held = self._variables.get(kernel.inputs[0].get_name(), [])
+            held = self._storages(call.inputs[:1])
         else:
             held = [self._new_storage(node.meta[INCOMING_KEY])]
+        ticket = call.results[0].name
         self._bind(ticket, self._variables[ticket] + held)
 
-    def _allocate(self, buffer: Any) -> None:
-        size = buffer_bytes(buffer) if buffer.get_device() == self.device else 0
-        self._bind(buffer.get_name(), [self._new_storage(size)])
+    def _storages(self, names: Iterable[str | None]) -> list[int]:
+        return [storage for name in names for storage in self._variables.get(name, [])]
 
-    def _new_storage(self, size: int) -> int:
+    def _new_storage(self, nbytes: int) -> int:
         storage, self._next_storage = self._next_storage, self._next_storage + 1
-        self.sizes[storage] = size
-        self.held += size
+        self._sizes[storage] = self._model.allocator.bound(nbytes)
+        self._held += self._sizes[storage]
         return storage
 
     def _bind(self, name: str, storages: list[int]) -> None:
@@ -197,32 +164,21 @@ class _Ledger:
         self._release(name)
         self._variables[name] = storages
 
-    def _release(self, name: str) -> None:
+    def _release(self, name: str | None) -> None:
         for storage in self._variables.pop(name, []):
             self._references[storage] -= 1
             if not self._references[storage]:
-                self.held -= self.sizes[storage]
+                self._held -= self._sizes[storage]
 
 
-def _returns_new_tensors(kernel: Any) -> bool:
-    """An op that mutates an argument may still return tensors of its own."""
-    return isinstance(kernel, ir.FallbackKernel) and bool(
-        kernel.get_mutation_names() or kernel.mutation_names
-    )
-
-
-def _scratch(kernel: Any, device: torch.device) -> int:
+def _scratch(call: LibraryCall, model: DeviceModel) -> int:
     """Measured with the strides that Inductor chose, which need not be the traced ones."""
-    node = getattr(kernel, "fx_node", None)
-    if not isinstance(node, fx.Node) or node.op != "call_function" or nodes.is_view(node):
+    node = call.node
+    if node is None or node.op != "call_function" or nodes.is_view(node):
         return 0
     if node.target in (aot.run_and_save_rng_state, aot.run_with_rng_state):
-        return _replay_scratch(node, device)
-    given = [
-        _spec(value)
-        for value in kernel.inputs
-        if isinstance(value, ir.IRNode) and value.has_tensor_output()
-    ]
+        return _replay_scratch(node, model)
+    given = [Spec(*layout) for layout in call.layouts]
 
     def operand(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -233,19 +189,27 @@ def _scratch(kernel: Any, device: torch.device) -> int:
             given.remove(twin)
         return twin or traced
 
-    operands = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
-    return scratch_bytes(node, device, tree_map(operand, operands))
+    return scratch_bytes(node, model, tree_map(operand, operands_of(node)))
 
 
-def _replay_scratch(node: fx.Node, device: torch.device) -> int:
+def _replay_scratch(node: fx.Node, model: DeviceModel) -> int:
     replays = node.target is aot.run_with_rng_state
-    op, *args = node.args[replays:]
-    inner = fx.Node(fx.Graph(), node.name, "call_function", op, (), {})  # type: ignore[arg-type]
-    inner.meta["val"] = node.meta["val"] if replays else node.meta["val"][1]
-    operands = fx.node.map_arg((tuple(args), node.kwargs), lambda arg: arg.meta.get("val"))
-    return scratch_bytes(inner, device, operands) + CPU_RNG_STATE_BYTES
+    args, kwargs = operands_of(node)
+    inner = _lone_node(args[replays], node.meta["val"] if replays else node.meta["val"][1])
+    state = 0 if model.is_gpu else CPU_RNG_STATE_BYTES
+    return scratch_bytes(inner, model, (args[replays + 1 :], kwargs)) + state
 
 
-def _spec(value: Any) -> Spec:
-    size, stride = (tuple(map(concrete, exprs)) for exprs in (value.get_size(), value.get_stride()))
-    return Spec(size, stride, value.get_dtype(), value.get_device())
+def _summing_bytes(partials: Layout, model: DeviceModel) -> int:
+    """Returns the scratch space of a sum over rows, and its result before that is cast."""
+    with aot.outside_tracing():
+        total = torch.empty(partials.size[1], dtype=partials.dtype, device="meta")
+    node = _lone_node(torch.ops.aten.sum.dim_IntList, total)
+    scratch = scratch_bytes(node, model, ((Spec(*partials), [0]), {}))
+    return scratch + model.allocator.bound(total.nbytes)
+
+
+def _lone_node(op: Any, result: Any) -> fx.Node:
+    node = fx.Graph().call_function(op, name="lone")
+    node.meta["val"] = result
+    return node

@@ -74,11 +74,9 @@ def _outcome(request: Request, audits: list[Audit], limit: int | None) -> Outcom
 
 
 def _require_cpp_compiler(inputs: Sequence[Any]) -> None:
-    if all(value.device.type == "cpu" for value in inputs if isinstance(value, torch.Tensor)):
-        try:
-            inductor.get_cpp_compiler()
-        except inductor.InvalidCxxCompiler as error:
-            raise RematError(
-                "Inductor needs a C++ compiler on the CPU, and none was found. Install g++ or "
-                'clang++ (or set CXX), or pass compiler="aten" to remat_backend.'
-            ) from error
+    tensors = (value for value in inputs if isinstance(value, torch.Tensor))
+    if all(tensor.device.type == "cpu" for tensor in tensors) and not inductor.has_cpp_compiler():
+        raise RematError(
+            "Inductor needs a C++ compiler on the CPU, and none was found. Install g++ or "
+            'clang++ (or set CXX), or pass compiler="aten" to remat_backend.'
+        )

@@ -13,6 +13,7 @@ from torch import fx
 from remat._torch import aot, inductor
 from remat.backend.inductor.audit import Holdings, distinct_bytes
 from remat.backend.inductor.steered import compile_steered
+from remat.device.model import model_of
 from remat.graph import nodes
 from remat.graph.slicing.axis import FIRST, LAST
 from remat.graph.slicing.body import product_bytes, products, trace_body
@@ -56,15 +57,17 @@ class _Body:
             body = trace_body(self._loop, sizes.values)
             added = list(products(self._loop, body.graph))
         largest = max(map(nodes.nbytes, body.graph.find_nodes(op="output")[0].all_input_nodes))
+        model = model_of(self._loop.results[0].device)
         run, footprint = compile_steered(
             body,
             [node.meta["val"] for node in body.graph.find_nodes(op="placeholder")],
-            Holdings(str(self._loop.results[0].device)),
+            Holdings(model),
             expected_peak=largest,
             sizes={str(symbol): value for symbol, value in values.items()},
             is_inference=True,
         )
-        adding = distinct_bytes(footprint.outputs) + max(map(product_bytes, added), default=0)
+        product = max((product_bytes(each, model) for each in added), default=0)
+        adding = distinct_bytes(footprint.outputs) + product
         return _Kernels(run, sizes, max(footprint.peak, adding))
 
 

@@ -10,7 +10,6 @@ from remat.plan.budget import Bytes, Least, Share
 _WELL_USED = 0.9
 _AIM = 0.99  # of the budget, so that a small error does not cost another compile
 _MAX_CORRECTIONS = 4
-_NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True)
@@ -40,21 +39,12 @@ class Rounds:
         """Whether the next compile serves only to read the peak that a share is of."""
         return isinstance(self._budget, Share) and self._budget.fraction < 1 and self.limit is None
 
-    def foresee(self, simulated: int, certain: int) -> None:
-        """Spare the trial if nearly all of the peak with no budget is `certain` without compiling."""
-        if certain >= _NEARLY_ALL * simulated:
-            self._take_share_of(certain)
-
-    def _take_share_of(self, peak: int) -> int:
-        assert isinstance(self._budget, Share)
-        self.limit = int(self._budget.fraction * peak)
-        self.target = Bytes(int(_AIM * self.limit))
-        return self.limit
-
     def accepts(self, peaks: Peaks) -> bool:
         """Whether to keep this compile. If not, `target` has changed, unless `is_hopeless`."""
         if isinstance(self._budget, Share) and self.limit is None:
-            return peaks.real <= self._take_share_of(peaks.real)
+            self.limit = int(self._budget.fraction * peaks.real)
+            self.target = Bytes(int(_AIM * self.limit))
+            return peaks.real <= self.limit
         if self.limit is None:
             return True
         corrected = Bytes(max(int(_AIM * self.limit) + peaks.simulated - peaks.real, 1))

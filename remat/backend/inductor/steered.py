@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
-from remat._torch import inductor, philox
-from remat.backend.inductor import steer, store
-from remat.backend.inductor.audit import Footprint, Holdings, watch
+from remat import ops
+from remat._torch import inductor, tree_leaves
+from remat._torch.inductor.watched import Steering, compile_watched
+from remat._torch.settings import library_settings
+from remat.backend.inductor import store
+from remat.backend.inductor.audit import Auditor, Footprint, Holdings
+from remat.backend.inductor.kernels import kind
+from remat.graph import nodes, offload
+from remat.graph.fusion import ends_a_run
+from remat.ops import Trait
 
 
 def compile_steered(
@@ -27,32 +35,45 @@ def compile_steered(
 
     A compile that `builds` no kernels cannot run.
     """
-    threshold = expected_peak // 50
+    flush_bytes = expected_peak // 50
+    key = f"{store.source_digest()} {holdings} {library_settings()} {flush_bytes} {sizes} {builds}"
+    transfers = offload.SEND, offload.RELEASE, offload.FETCH
+    steering = Steering(
+        key, _far_reaching, flush_bytes, holdings.owned, transfers, holdings.model.is_gpu, builds
+    )
+    compiled, findings = compile_watched(gm, inputs, steering, Auditor(holdings, found), **options)
+    return compiled, Footprint.parse(findings) if findings else Footprint(holdings.total, [])
 
-    def audit(scheduled: list[Any]) -> list[Any]:
-        if inductor.V.graph.module is gm:  # and not the body of a `cond`
-            steer.free_promptly(threshold, holdings.owned)
-            steer.protect_retained_inputs()
-            steer.protect_tensors_in_flight(scheduled)
-            watch(holdings, found)
-            if not builds:
-                steer.build_no_kernels()
-        return scheduled
 
-    key = f"{store.source_digest()} {holdings} {threshold} {sizes} {builds}"
-    storing = steer.Hook(steer.store_far_reaching_values, key)
-    with (
-        philox.vectorised(),
-        inductor.config.patch(
-            custom_partitioner_fn=None,  # graphs that come out equal share a cache entry
-            post_grad_custom_pre_pass=inductor.after_users_passes(storing),
-            _pre_fusion_custom_pass=steer.Hook(steer.fuse_only_nearby, key),
-            _post_fusion_custom_pass=steer.Hook(audit, key),
-            reorder_for_peak_memory=False,
-            graph_partition=False,
-        ),
-    ):
-        compiled = inductor.compile_fx_inner(gm, inputs, **options)
-    # A graph with no op in it is not compiled at all.
-    footprint = Footprint.read(getattr(compiled, "source_code", ""))
-    return compiled, footprint or Footprint(holdings.total, [])
+def keep_saved_layouts(forward: fx.Graph) -> None:
+    """In a graph with convolutions, Inductor would save each 4-D tensor with its second axis last.
+
+    That makes a copy of an input, and turns each reshape of any other tensor into one.
+    """
+    kept = [
+        position
+        for position, node in enumerate(tree_leaves(forward.output_node().args))
+        if isinstance(node, fx.Node) and (node.op == "placeholder" or _is_reshaped(node))
+    ]
+    inductor.keep_output_strides(forward, kept)
+
+
+def _is_reshaped(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    is_image = isinstance(value, torch.Tensor) and value.dim() == 4
+    return is_image and any(ops.has(user.target, Trait.MAY_COPY) for user in node.users)
+
+
+def _far_reaching(graph: fx.Graph) -> list[fx.Node]:
+    """Returns the values that are read beyond the next library kernel, and so must not be inlined."""
+    starts, ends, run = {}, {}, 0
+    for node in graph.nodes:
+        starts[node] = run
+        ends[node] = run = run + ends_a_run(node, kind(node))
+    return [
+        node
+        for node in starts
+        if node.op == "call_function" and not nodes.is_view(node)
+        if isinstance(node.meta.get("val"), torch.Tensor)
+        if any(starts[r] > ends[node] for r in nodes.readers(node) if r.op != "output")
+    ]

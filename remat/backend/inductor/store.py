@@ -11,10 +11,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.flop_counter import flop_registry
 
-from remat._torch import aot
-from remat._torch.inductor import global_state
+from remat._torch import aot, dynamo
+from remat._torch.settings import global_state
 from remat.backend.request import Outcome, Request, cache_folder
+from remat.device.memory import main_device
+from remat.device.model import model_of
 from remat.plan.allot import Usage
 from remat.plan.problem import Problem
 from remat.report import files
@@ -34,6 +37,7 @@ def digest(gm: fx.GraphModule, inputs: Sequence[Any], request: Request) -> str:
     shapes = [
         (
             [*map(aot.concrete, value.shape)],
+            [*map(aot.concrete, value.stride())] if value.layout is torch.strided else None,
             value.dtype,
             value.device,
             value.requires_grad,
@@ -44,7 +48,10 @@ def digest(gm: fx.GraphModule, inputs: Sequence[Any], request: Request) -> str:
         for value in inputs
         if isinstance(value, (torch.Tensor, *aot.SYMBOLIC))
     ]
-    parts = source_digest(), code, shapes, request, global_state()
+    device = main_device(dynamo.example_tensors(gm))
+    hardware = model_of(device), torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    formulas = sorted(getattr(op, "__name__", "") for op in flop_registry)
+    parts = source_digest(), code, shapes, request, global_state(), hardware, formulas
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

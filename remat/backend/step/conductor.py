@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from remat._torch import autograd, ddp_has_rebuilt_buckets
 from remat.backend.placement import Placement
 from remat.backend.step.graph import Graph
@@ -16,13 +18,14 @@ from remat.backend.step.progress import Progress
 from remat.backend.step.ranks import Ranks
 from remat.backend.step.routine import Course, Routine
 from remat.backend.step.shapes import Sizes
+from remat.device.allocator import allocator_of
 from remat.errors import BudgetError
 from remat.graph.advice import out_of_reach
 from remat.plan.budget import Bytes
 from remat.report.records import StepReport
 
 _FRUITLESS_OBSERVATIONS = 3  # in a row, after which a loop is taken to have no backward
-_LOSS_SCALAR_BYTES = 64  # for the terms of a loss that has not been seen yet
+_LOSS_TERMS = 4  # allowed for in a loss that has not been seen yet
 
 _SURPRISE = (
     "remat: this step ran more graphs, or larger ones, than the steps before it, and so may have "
@@ -31,8 +34,8 @@ _SURPRISE = (
 
 
 class Conductor:
-    def __init__(self, limit: Limit) -> None:
-        self._limit, self._ranks = limit, Ranks()
+    def __init__(self, limit: Limit, device: torch.device) -> None:
+        self._limit, self._ranks = limit, Ranks(device)
         self._routines: dict[Graph, Routine] = {}
         self._step: Progress | None = None
         self._without_backward = 0  # steps in a row
@@ -63,7 +66,7 @@ class Conductor:
         fails = isinstance(target, Bytes) and report.peak_bytes > target.count
         if fails and graph.may_be_alone and not sizes and is_sole():
             assert isinstance(target, Bytes)
-            least = report.peak_bytes + _LOSS_SCALAR_BYTES
+            least = report.peak_bytes + _LOSS_TERMS * allocator_of(graph.device).scalars
             raise out_of_reach(target.count, least, report.at_peak, [report])
 
     def call(self, graph: Graph, placement: Placement, args: Sequence[Any]) -> Any:

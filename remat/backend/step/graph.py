@@ -18,7 +18,7 @@ from remat._torch.late import Scene, UnmetAssumptionError
 from remat.backend.request import Outcome, Request
 from remat.backend.step.menu import Menu, Variant
 from remat.backend.step.shapes import Shapes, Sizes, covers
-from remat.devices import main_device
+from remat.device.memory import main_device
 from remat.graph.partition import Target
 from remat.plan.parts import Lean
 from remat.policy.modules import calling_modules

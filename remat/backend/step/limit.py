@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
-from remat.devices import free_bytes
+from remat.backend.step.optimizers import OptimizerState
+from remat.device.allocator import allocator_of
+from remat.device.memory import free_bytes
 from remat.plan.allot import UNLIMITED
 from remat.plan.budget import Bytes, Fit, Least, Share
 
-STATES_PER_WEIGHT = {"adam": 2, "momentum": 1, "sgd": 0}
-
-_MARGIN = 0.1  # of the free memory, for fragmentation, libraries' workspaces and the compiler
+# Of the free memory, for fragmentation and for what libraries and the compiler take. An allocator that
+# cannot join its segments loses more to the gaps between tensors.
+_MARGIN, _MARGIN_WITH_FIXED_SEGMENTS = 0.1, 0.15
 _NEGLIGIBLE = 64
 
 
 class Limit:
-    """Made before the first step has allocated anything of its own, or of its optimizer's."""
+    """Made before the first step has allocated anything of its own."""
 
-    def __init__(self, budget: Bytes | Share | Least | Fit, device: torch.device) -> None:
-        self._budget = budget
-        self._free = free_bytes(device) if isinstance(budget, Fit) else 0
+    def __init__(
+        self,
+        budget: Bytes | Share | Least | Fit,
+        device: torch.device,
+        weights: Iterable[torch.Tensor],
+    ) -> None:
+        self._budget, self._usable, self._optimizer = budget, 0, OptimizerState()
+        if isinstance(budget, Fit):
+            margin = _MARGIN_WITH_FIXED_SEGMENTS if allocator_of(device).unsplit else _MARGIN
+            self._usable = int((1 - margin) * free_bytes(device))
+            self._optimizer = OptimizerState.of(weights)
 
     @property
     def is_given(self) -> bool:
@@ -38,8 +48,7 @@ class Limit:
         """For a graph that is the whole step."""
         if not isinstance(self._budget, Fit):
             return self._budget
-        states = STATES_PER_WEIGHT["adam"] * weight_bytes
-        room = max(int((1 - _MARGIN) * self._free) - states, 1)
+        room = max(self._usable - self._optimizer.to_come(weight_bytes), 1)
         # Rounded down to five bits, so that a later run is likely to find its plan in the cache.
         dropped = max(room.bit_length() - 5, 0)
         return Bytes(room >> dropped << dropped)

@@ -16,7 +16,7 @@ from remat._torch import autograd, is_distributed
 from remat.backend.step import outside
 from remat.backend.step.outside import Node
 from remat.backend.step.storages import Census, Sample
-from remat.graph.lower import CALLER_SCALAR_BYTES
+from remat.device.model import model_of
 from remat.plan.allot import Moment, Span, Trace
 
 # Each of the first calls searches the heap. A step of thousands of calls would take too long.
@@ -45,7 +45,8 @@ class Observer:
     """Its methods are called in the step's order. It keeps no tensor and no autograd node alive."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._census = device, Census(device)
+        self._model = model_of(device)
+        self._census = Census(self._model)
         self._thread = threading.get_ident()
         self._moments: list[_Moment] = []
         self._calls: list[_Call] = []
@@ -66,7 +67,7 @@ class Observer:
         self._close_dead_calls()
         sample = self._census.sample()
         weights = [weakref.ref[torch.Tensor](arg) for arg in args if isinstance(arg, nn.Parameter)]
-        guessed = outside.temporaries(nodes, self._device)
+        guessed = outside.temporaries(nodes, self._model)
         self._moments.append(_Moment([(self._latest, 0), (sample, 0)], guessed, weights))
         self._calls.append(_Call(len(self._moments), weights=weights))
         self._moments.append(_Moment([(sample, 0)]))
@@ -100,18 +101,18 @@ class Observer:
             # The loss may have held both what backward has since freed, and what is still there.
             eager.samples.append((self._latest, waiting + handed))
             both = min(sample.beyond(self._latest), self._latest.beyond(sample))
-            eager.guessed = both + max(outside.loss_peak(ran, self._device) - waiting - handed, 0)
+            eager.guessed = both + max(outside.loss_peak(ran, self._model) - waiting - handed, 0)
         else:
-            eager.guessed = outside.temporaries(ran, self._device)
+            eager.guessed = outside.temporaries(ran, self._model)
         call.end, call.has_backward = len(self._moments) + 1, True
-        self._moments += eager, _Moment([(sample, waiting + CALLER_SCALAR_BYTES)])
+        self._moments += eager, _Moment([(sample, waiting + self._model.allocator.scalars)])
         self._send_gradients(node)
 
     def finish(self) -> Trace:
         ran = self._pass_over(until=None)
         last = [(self._census.sample(), 0)]
         weights = self._calls[0].weights
-        self._moments.append(_Moment(last, outside.temporaries(ran, self._device), weights))
+        self._moments.append(_Moment(last, outside.temporaries(ran, self._model), weights))
         self._waiting.clear()
         spans = (Span(c.start, c.end or len(self._moments), c.has_backward) for c in self._calls)
         return Trace(tuple(map(self._resolve, self._moments)), tuple(spans))
@@ -131,7 +132,8 @@ class Observer:
         seen, gradients = max(totals, key=sum)
         # FSDP gathers weights, and scatters their gradients, through two buffers of their size.
         weights = (weight for ref in moment.weights if (weight := ref()) is not None)
-        buffers = 2 * sum(weight.nbytes for weight in weights if autograd.is_resharded(weight))
+        gathered = sum(weight.nbytes for weight in weights if autograd.is_resharded(weight))
+        buffers = 2 * self._model.allocator.bound(gathered)
         return Moment(seen, gradients, moment.guessed + buffers)
 
     def _pass_over(self, until: Node | None) -> list[Node]:
@@ -151,7 +153,7 @@ class Observer:
     def _send_gradients(self, node: Node) -> None:
         for edge in node.next_functions:
             if edge[0] is not None:
-                self._waiting[edge] = outside.edge_bytes(edge, self._device)
+                self._waiting[edge] = outside.edge_bytes(edge, self._model)
 
     def _close_dead_calls(self) -> None:
         for call in self._calls:

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
+from remat import ops
 from remat._torch import autograd
+from remat.device.model import DeviceModel
+from remat.ops import Trait
 
 Node: TypeAlias = Any
 
 # An op's gradient in, its gradient out, and one temporary.
 _TEMPORARIES = 3
-_VIEW = re.compile(
-    "(Alias|AsStrided|Expand|Permute|Reshape(Alias)?|Select|Slice|Split(WithSizes)?|Squeeze|T"
-    r"|Transpose|Unbind|UnsafeView|Unsqueeze|View)Backward\d*"
-)
-# These compute their gradients with no temporary. Others are taken to need two.
-_DIRECT = re.compile(
-    r"(Add|Addmm|Bmm|Clone|LogSoftmax|Mean|Mm|NllLoss(2D)?|Relu|Softmax|Sum|ToCopy)Backward\d*"
-)
 
 
 def makers(values: Iterable[object]) -> list[Node]:
@@ -55,14 +51,14 @@ def leaf_of(node: Node) -> torch.Tensor | None:
     return getattr(node, "variable", None)
 
 
-def temporaries(nodes: Sequence[Node], device: torch.device) -> int:
+def temporaries(nodes: Sequence[Node], model: DeviceModel) -> int:
     """A guess at what these eager ops take for a moment, in either pass, beyond what they keep."""
-    sizes = [(leaf_of(node) is not None, _result_bytes(node, device)) for node in nodes]
+    sizes = [(leaf_of(node) is not None, _result_bytes(node, model)) for node in nodes]
     activation = max((size for is_leaf, size in sizes if not is_leaf), default=0)
     return _TEMPORARIES * activation + max((size for is_leaf, size in sizes if is_leaf), default=0)
 
 
-def loss_peak(nodes: Sequence[Node], device: torch.device) -> int:
+def loss_peak(nodes: Sequence[Node], model: DeviceModel) -> int:
     """A guess at the peak of the ops after the last graph, which are seen only once they have run.
 
     They come in backward's order. What an op of their kind may save is taken to have been saved.
@@ -70,37 +66,53 @@ def loss_peak(nodes: Sequence[Node], device: torch.device) -> int:
     kept: set[Node] = set()
     for node in nodes:
         saves = autograd.saved_names(node)
-        is_view = _VIEW.fullmatch(node.name())
+        is_view = _has(node, Trait.VIEW)
         if any("result" not in name for name in saves) or (is_view and node in kept):
             kept.update(parent for parent, _ in node.next_functions)
         if any("result" in name for name in saves):
             kept.add(node)
     held = peak = 0
     for node in reversed(nodes):
-        if leaf_of(node) is not None or _VIEW.fullmatch(node.name()):
+        if leaf_of(node) is not None or _has(node, Trait.VIEW):
             continue
-        result = _result_bytes(node, device)
-        handed_on = sum(edge_bytes(edge, device) for edge in node.next_functions)
-        temporary = 0 if _DIRECT.fullmatch(node.name()) else 2 * max(result, handed_on)
+        result = _result_bytes(node, model)
+        handed_on = sum(edge_bytes(edge, model) for edge in node.next_functions)
+        # An op that is not known to need no temporary is taken to need two.
+        temporary = 0 if _has(node, Trait.PLAIN_BACKWARD) else 2 * max(result, handed_on)
         held += result * (node in kept) + _extras(node, result)
         peak = max(peak, held + result + handed_on + temporary)
     return peak
 
 
+def _has(node: Node, trait: Trait) -> bool:
+    """Returns whether the op that a node differentiates has a trait."""
+    return re.sub(r"Backward\d*$", "", node.name()).lower() in _names_with(trait)
+
+
+@functools.cache
+def _names_with(trait: Trait) -> set[str]:
+    """Autograd calls the derivative of `_log_softmax` LogSoftmaxBackward0."""
+    return {name.replace("_", "") for name in ops.names_with(trait)}
+
+
 def _extras(node: Node, result: int) -> int:
     """What an op may have saved that has no gradient, and so no node: a mask, or a norm's statistics."""
     saves = autograd.saved_names(node)
-    if not saves or _DIRECT.fullmatch(node.name()):
+    if not saves or _has(node, Trait.PLAIN_BACKWARD):
         return 0
     has_constant = any(parent is None for parent, _ in node.next_functions)
     return result if has_constant else result // 2 * ("_raw_saved_result1" in saves)
 
 
-def edge_bytes(edge: tuple[Node, int], device: torch.device) -> int:
+def edge_bytes(edge: tuple[Node, int], model: DeviceModel) -> int:
     """Of the gradient that goes along an edge."""
     node, slot = edge
-    return 0 if node is None else autograd.result_bytes(node, device)[slot]
+    return 0 if node is None else _results(node, model)[slot]
 
 
-def _result_bytes(node: Node, device: torch.device) -> int:
-    return sum(autograd.result_bytes(node, device))
+def _result_bytes(node: Node, model: DeviceModel) -> int:
+    return sum(_results(node, model))
+
+
+def _results(node: Node, model: DeviceModel) -> list[int]:
+    return [*map(model.allocator.bound, autograd.result_bytes(node, model.device))]

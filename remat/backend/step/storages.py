@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from remat._torch import autograd, inner_tensors
+from remat.device.model import DeviceModel
 
 
 @dataclass(eq=False)
@@ -49,8 +50,8 @@ class Census:
     """Follows storages by weak reference. One that outlives the step was there before it, unless
     the step is known to have made it."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, model: DeviceModel) -> None:
+        self._device, self._bound = model.device, model.allocator.bound
         self._entries: dict[int, _Entry] = {}
 
     def begin(self, is_of_this_step: Callable[[Any], bool]) -> None:
@@ -93,12 +94,12 @@ class Census:
         self._entries = {key: e for key, e in self._entries.items() if e.ref() is not None}
         entries = [e for e in self._entries.values() if not (e.is_planned or e in left_out)]
         sizes = {entry: entry.nbytes() for entry in entries if not entry.is_gradient}
-        return Sample(sizes, sum(entry.nbytes() for entry in entries if entry.is_gradient))
+        return Sample(sizes, sum(self._bound(e.nbytes()) for e in entries if e.is_gradient))
 
     def held(self, sample: Sample) -> int:
         """Above what was held before the step, which must have ended."""
         return sum(
-            max(size - min(entry.bytes_before, entry.nbytes()), 0)
+            self._bound(max(size - min(entry.bytes_before, entry.nbytes()), 0))
             for entry, size in sample.sizes.items()
             if not entry.is_left_over
         )

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from remat._torch import aot, storage_id, tree_map, tree_map_only
+from remat.device.model import DeviceModel
 from remat.graph import nodes
 from remat.graph.lower import Scratch
 from remat.graph.scratch import scratch_bytes
@@ -63,12 +64,13 @@ def products(loop: Loop, body: fx.Graph) -> Iterator[fx.Node]:
             )
 
 
-def product_bytes(product: fx.Node, scratch: Scratch = scratch_bytes) -> int:
+def product_bytes(product: fx.Node, model: DeviceModel, scratch: Scratch = scratch_bytes) -> int:
     """What adding a product to its total takes: in half precision, a block of it and a float copy."""
     value = product.meta["val"]
     rows = aot.concrete(value.shape[-2])
     block = nodes.nbytes(product) // max(rows, 1) * -(-rows // HALF_PRECISION_BLOCKS)
-    return scratch(product, value.device) + (3 * block if value.element_size() < 4 else 0)
+    blocks = (block, 2 * block) if value.element_size() < 4 else ()
+    return scratch(product, model) + sum(map(model.allocator.bound, blocks))
 
 
 def call(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:

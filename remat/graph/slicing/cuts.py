@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import fx
 
 from remat._torch import aot
-from remat.graph import costs, nodes
+from remat.graph import nodes
 from remat.graph.compiler import Compiler
 from remat.graph.origins import Origin
 from remat.graph.scratch import SCRATCH_KEY
@@ -75,23 +75,21 @@ def _simulate(loop: Loop, each: Slice, compiler: Compiler) -> tuple[int, float]:
         body = trace_body(loop, each.values)
         added = list(products(loop, body.graph))
     step = Step(body.graph, defaultdict(Origin), len(loop.outputs), set(body.graph.nodes), set())
-    problem = compiler.lower(step).problem
+    lowered = compiler.lower(step)
+    problem, model = lowered.problem, lowered.model
     memory = simulate(problem, tuple(range(len(problem.ops)))).memory
-    adding = max((product_bytes(product, compiler.scratch) for product in added), default=0)
+    adding = max((product_bytes(product, model, compiler.scratch) for product in added), default=0)
     peak = max(*memory, memory[-1] + adding)
 
     seconds = sum(op.cost for op in problem.ops)
-    seconds += sum(
-        compiler.costs.seconds([p], [*p.all_input_nodes, p], step.device, True) for p in added
-    )
+    seconds += sum(compiler.costs.seconds([p], [*p.all_input_nodes, p], model, True) for p in added)
     parts = (
         step.outputs[loop.outputs.index(r.parts[0])] for r in loop.results if len(r.parts) == 1
     )
     moved = 2 * sum(map(nodes.nbytes, parts))
-    device = getattr(compiler.costs, "on", None) or step.device
-    if device.type == "cpu":
+    if not model.is_gpu:
         inputs = zip(body.graph.find_nodes(op="placeholder"), loop.operands, strict=True)
         weights = [node for node, port in inputs if port.axis is None]
         moved += _PACKING * sum(map(nodes.nbytes, weights + added))
-    seconds += moved / costs.rates_of(device).bandwidth
+    seconds += moved / model.rates.bandwidth
     return peak, seconds + _SECONDS_PER_PORT * (len(loop.operands) + len(loop.results))

@@ -14,6 +14,7 @@ from remat.graph.slicing.axis import operands_of, shape_of, values_of
 from remat.graph.slicing.draft import Draft
 from remat.graph.slicing.rules import name_of
 from remat.graph.slicing.runs import index_of, results_of
+from remat.ops import Trait, ops_with
 
 aten = torch.ops.aten
 
@@ -39,15 +40,7 @@ def _put(x: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool =
     return scatter(1, _columns(x, indices), values.expand(x.shape[0]).unsqueeze(1))
 
 
-_LOSSES = (
-    *(aten.nll_loss_forward, aten.nll_loss_backward),
-    *(aten.nll_loss2d_forward, aten.nll_loss2d_backward),
-    *(aten.mse_loss, aten.mse_loss_backward, aten.smooth_l1_loss, aten.smooth_l1_loss_backward),
-    *(aten.huber_loss, aten.huber_loss_backward, aten.soft_margin_loss),
-    *(aten.binary_cross_entropy, aten.binary_cross_entropy_backward),
-    *(aten.soft_margin_loss_backward, aten.binary_cross_entropy_with_logits),
-)
-_PIECES: dict[Any, Any] = aot.get_decompositions(_LOSSES) | {
+_PIECES: dict[Any, Any] = aot.get_decompositions(ops_with(Trait.LOSS)) | {
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
 }

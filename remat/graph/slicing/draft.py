@@ -10,12 +10,14 @@ import sympy
 import torch
 from torch import fx
 
+from remat import ops
 from remat._torch import aot, tree_leaves
 from remat.graph import nodes
 from remat.graph.origins import Origin
 from remat.graph.slicing.body import call
 from remat.graph.slicing.sizes import node_for
 from remat.graph.step import Step
+from remat.ops import Trait
 
 aten = torch.ops.aten
 
@@ -86,7 +88,7 @@ class Draft:
         """What thresholds Inductor's random numbers stays with them, as the smaller to keep whole."""
         if op.op != "call_function" or self.keeps_its_turn(op):
             return False
-        if any(nodes.op_name(arg) in nodes.SEEDED for arg in op.all_input_nodes):
+        if any(ops.has(arg.target, Trait.SEEDED) for arg in op.all_input_nodes):
             return False
         values = tree_leaves([node.meta.get("val") for node in (op, *op.all_input_nodes)])
         return all(value is None or self._is_known(value) for value in values)

@@ -8,32 +8,14 @@ import torch
 from torch import fx
 
 from remat._torch import aot
-from remat.graph import costs, nodes
+from remat.graph import nodes
+from remat.graph.flops import is_heavy
 from remat.graph.origins import Origin
 from remat.graph.slicing.rules import name_of
 from remat.graph.slicing.runs import Run
+from remat.ops import Trait, has, info
 
 aten = torch.ops.aten
-
-# Each op is a sum of terms, and each term a product of arguments of which these may be the variable.
-_TERMS: dict[str, tuple[tuple[int, ...], ...]] = {
-    name: terms
-    for terms, names in {
-        (
-            (0,),
-        ): "neg sum mean div clone _to_copy convert_element_type gather flip rev cumsum index",
-        ((0, 1),): "mul mm bmm mv",
-        ((0,), (1,)): "add sub slice_scatter select_scatter copy",
-        ((1,), (2,)): "where",
-        ((0,), (2,)): "masked_fill index_put constant_pad_nd",
-        ((0,), (3,)): "scatter scatter_add",
-        ((0, 1), (2,)): "fma",
-        ((0,), (1, 2)): "addmm baddbmm",
-    }.items()
-    for name in names.split()
-}
-_ZEROS = {"zeros", "zeros_like", "new_zeros"}
-_COPIES = {"clone", "_to_copy", "convert_element_type"}
 
 
 def take_gradients_early(run: Run) -> bool:
@@ -78,7 +60,7 @@ def _ancestors_in_backward(run: Run) -> set[fx.Node]:
         node = pending.pop()
         if node in found or node in forward:
             continue
-        if node not in run.ways and (costs.flops(node) or nodes.is_loop(node)):
+        if node not in run.ways and (is_heavy(node) or nodes.is_loop(node)):
             return set()
         found.add(node)
         pending += [*node.all_input_nodes, *nodes.parts(node)]
@@ -106,7 +88,7 @@ def _is_linear(node: fx.Node, scaled: set[fx.Node]) -> bool:
     if name == "cat":
         return all(arg in scaled or _is_zero(arg) for arg in node.args[0])  # type: ignore[union-attr]
     is_derivative = name.endswith(("_backward", "_backward_data"))
-    terms = ((0,),) if is_derivative or nodes.is_view(node) else _TERMS.get(name, ())
+    terms = ((0,),) if is_derivative or nodes.is_view(node) else info(node.target).terms
     varying = {i for i, arg in enumerate(node.args) if isinstance(arg, fx.Node) and arg in scaled}
     for term in terms:
         given = [node.args[i] for i in term if i < len(node.args)]
@@ -118,11 +100,12 @@ def _is_linear(node: fx.Node, scaled: set[fx.Node]) -> bool:
 
 
 def _is_zero(value: Any) -> bool:
-    while isinstance(value, fx.Node) and (nodes.is_view(value) or name_of(value) in _COPIES):
+    while isinstance(value, fx.Node) and (nodes.is_view(value) or has(value.target, Trait.COPY)):
         value = nodes.first_input(value)
     if not isinstance(value, fx.Node):
         return value == 0
     if name_of(value) == "scalar_tensor":
         return _is_zero(value.args[0])
-    is_fill = name_of(value) in ("full", "full_like", "new_full")
-    return name_of(value) in _ZEROS or (is_fill and aot.argument(value, "fill_value") == 0)
+    if has(value.target, Trait.CONSTANT):
+        return aot.argument(value, "fill_value") == 0
+    return has(value.target, Trait.ZEROS)

@@ -15,8 +15,9 @@ from remat.graph import nodes
 from remat.graph.origins import Origin
 from remat.graph.slicing.axis import FIRST, LAST, LENGTH, Axis, shape_of
 from remat.graph.slicing.loop import Instruction, Loop, Port, Ref
-from remat.graph.slicing.rules import RESHAPES, ignores_strides, name_of, sliced_arguments
+from remat.graph.slicing.rules import name_of, sliced_arguments
 from remat.graph.slicing.runs import Run, Stage, index_of, is_free, op_of, results_of
+from remat.ops import Trait, has
 from remat.plan.problem import Ban
 from remat.policy.answers import CheckpointPolicy
 
@@ -125,7 +126,11 @@ class _Writer:
             if not isinstance(arg.meta["val"], torch.Tensor):
                 return aot.expression(arg.meta["val"])
             ref = self._operands.get(next(operands)) or self._made[arg]
-            return self._add(aten.contiguous.default, ref) if ignores_strides(op) else ref
+            return (
+                self._add(aten.contiguous.default, ref)
+                if has(op.target, Trait.IGNORES_STRIDES)
+                else ref
+            )
 
         args, kwargs = fx.node.map_arg((op.args, op.kwargs), convert_argument)
         return [list(arg) if isinstance(arg, list) else arg for arg in args], dict(kwargs)
@@ -133,7 +138,7 @@ class _Writer:
     def _write(self, op: fx.Node) -> None:
         way, (args, kwargs) = self._run.ways[op], self._arguments(op)
         changed = sliced_arguments(op, way)
-        if name_of(op) in RESHAPES:
+        if has(op.target, Trait.RESHAPE):
             self._made[op] = self._add(aten.reshape.default, args[0], changed["size"])
             return
         if name_of(op) == "sum" and way.results[0] is None:

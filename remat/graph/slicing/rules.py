@@ -2,7 +2,8 @@
 
 A rule labels the dimensions of an op's operands and then of its results, as einsum does. The op can be
 sliced along any label. An operand without that label is read whole by every slice, and a result without
-it is the sum of the slices' results. A dimension labelled None cannot be sliced.
+it is the sum of the slices' results. A dimension labelled None cannot be sliced. The table in
+`remat/ops.py` says which rule each op follows.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
+from remat import ops
 from remat._torch import OpOverload, aot
 from remat.graph import nodes
 from remat.graph.slicing.axis import (
@@ -27,13 +29,10 @@ from remat.graph.slicing.axis import (
     shape_of,
     values_of,
 )
+from remat.ops import Trait
 
 Labels: TypeAlias = Sequence[Hashable | None]
 Rule: TypeAlias = Callable[[fx.Node, list[Shape]], Sequence[Labels]]
-
-RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"}
-FILLS = {"full", "zeros", "ones", "empty"}
-RULES: dict[str, Rule] = {}
 
 # Ops that take a window of a dimension, and the place of the window among their tensors.
 _WINDOWS = {"slice": 1, "slice_scatter": 1, "slice_backward": 0}
@@ -58,7 +57,7 @@ def way_through(op: fx.Node, place: int, axis: Axis) -> Way | None:
     if not name or nodes.is_random(op) or nodes.has_effect(op):
         return None
     shapes = [*map(shape_of, operands), *map(shape_of, values_of(op))]
-    if name in RESHAPES:
+    if ops.has(op.target, Trait.RESHAPE):
         axes = _reshaped(op, shapes, place, axis)
     elif name in _WINDOWS and axis.dim == aot.argument(op, "dim") % len(shapes[0]):
         axes = _windowed(op, shapes, place, axis)
@@ -67,17 +66,8 @@ def way_through(op: fx.Node, place: int, axis: Axis) -> Way | None:
     return axes and Way(tuple(axes[: len(operands)]), tuple(axes[len(operands) :]))  # type: ignore[return-value]
 
 
-def ignores_strides(op: fx.Node) -> bool:
-    """These kernels take some operands, such as saved statistics, to be contiguous."""
-    return name_of(op) in (
-        "native_layer_norm_backward",
-        "native_group_norm_backward",
-        "native_group_norm",
-    )
-
-
 def sliced_arguments(op: fx.Node, way: Way) -> dict[str, Any]:
-    """The arguments that are different for one slice, by name. All of `RESHAPES` take a `size`."""
+    """The arguments that are different for one slice, by name. Every reshape takes a `size`."""
     name, axis = name_of(op), way.results[0]
     if name in _WINDOWS and axis and axis.dim == aot.argument(op, "dim") % len(shape_of(op)):
         axes: list[Any] = [*way.operands, axis]
@@ -89,14 +79,13 @@ def sliced_arguments(op: fx.Node, way: Way) -> dict[str, Any]:
     if name.startswith("native_group_norm") and way.operands[0]:
         changed["N"] = way.operands[0].sliced(shape_of(operands_of(op)[0]))[0]
     for argument in ("size", "input_sizes", "input_size"):
-        if axis and (name in RESHAPES or aot.argument(op, argument) is not None):
+        if axis and (ops.has(op.target, Trait.RESHAPE) or aot.argument(op, argument) is not None):
             return changed | {argument: list(axis.sliced(shape_of(op)))}
     return changed
 
 
 def _labelled(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[Axis | None] | None:
-    is_pointwise = torch.Tag.pointwise in op.target.tags  # type: ignore[union-attr]
-    rule = RULES.get(name_of(op), _pointwise if is_pointwise else None)
+    rule = _RULES.get(ops.info(op.target).rule, _pointwise if ops.is_pointwise(op.target) else None)
     labels = rule(op, shapes) if rule else ()
     if not labels or (label := labels[place][axis.dim]) is None:
         return None
@@ -136,14 +125,6 @@ def _windowed(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[
     return [axis if (at == window) == (place == window) else other for at in range(len(shapes))]
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), rule))
-        return rule
-
-    return register
-
-
 def _broadcast(shape: Shape, labels: Labels) -> Labels:
     aligned = labels[len(labels) - len(shape) :]
     return [None if size == 1 else label for size, label in zip(shape, aligned, strict=True)]
@@ -156,22 +137,14 @@ def _dims(op: fx.Node, rank: int) -> set[int]:
     return {dim % max(rank, 1) for dim in named} or set(range(rank))
 
 
-@_rule(
-    "expand alias detach clone copy _to_copy convert_element_type fma fill masked_fill where "
-    "zeros_like ones_like full_like empty_like full zeros ones empty floor_divide hardswish "
-    "gelu_backward silu_backward elu_backward leaky_relu_backward softplus_backward mish_backward "
-    "hardtanh_backward hardswish_backward hardsigmoid_backward native_dropout_backward"
-)
 def _pointwise(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return [_broadcast(shape, range(len(shapes[-1]))) for shape in shapes]
 
 
-@_rule("new_zeros new_ones new_full new_empty")
 def _new(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return [[None] * len(shapes[0]), range(len(shapes[1]))]
 
 
-@_rule("permute t transpose")
 def _permute(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     rank = len(shapes[0])
     order = list(range(rank))
@@ -183,37 +156,26 @@ def _permute(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return [range(rank), order]
 
 
-@_rule(
-    "slice slice_scatter slice_backward split split_with_sizes cat flip rev cumsum sort topk glu "
-    "glu_backward _softmax _safe_softmax _log_softmax _softmax_backward_data prepare_softmax_online "
-    "_log_softmax_backward_data scatter scatter_add"
-)
 def _along_dim(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     rank = len(shapes[-1])
     labels = [None if dim in _dims(op, rank) else dim for dim in range(rank)]
     return [labels] * len(shapes) if all(len(shape) == rank for shape in shapes) else ()
 
 
-@_rule("gather")
 def _gather(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     rank = len(shapes[-1])
     table = [None if dim in _dims(op, rank) else dim for dim in range(len(shapes[0]))]
     return [table, range(rank), range(rank)]
 
 
-@_rule("constant_pad_nd")
 def _pad(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     rank, pad = len(shapes[0]), aot.argument(op, "pad")
     padded = {rank - 1 - index // 2 for index, amount in enumerate(pad) if amount != 0}
     return [[None if dim in padded else dim for dim in range(rank)]] * 2
 
 
-@_rule(
-    "sum mean amax amin max min argmax argmin any all prod var std var_mean logsumexp "
-    "linalg_vector_norm select select_scatter select_backward"
-)
 def _reduce(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
-    if torch.Tag.pointwise in op.target.tags:  # type: ignore[union-attr]
+    if ops.is_pointwise(op.target):
         return _pointwise(op, shapes)
     rank = max(map(len, shapes))
     reduced = _dims(op, rank)
@@ -223,12 +185,10 @@ def _reduce(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return [range(rank), labels[1]] if name_of(op) == "sum" else labels
 
 
-@_rule("mm bmm mv")
 def _product(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return {"mm": "ik kj ij", "bmm": "bik bkj bij", "mv": "ik k i"}[name_of(op)].split()
 
 
-@_rule("addmm baddbmm")
 def _product_and_bias(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     """Slices of the inner dimension would each add the bias."""
     batch = "b" * (len(shapes[-1]) - 2)
@@ -236,13 +196,11 @@ def _product_and_bias(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return [_broadcast(shapes[0], result), [*batch, "i", None], [*batch, None, "j"], result]
 
 
-@_rule("embedding")
 def _embedding(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     positions = range(len(shapes[1]))
     return [[None, "width"], positions, [*positions, "width"]]
 
 
-@_rule("native_layer_norm native_layer_norm_backward")
 def _layer_norm(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     rank = len(shapes[0])
     rows = rank - len(aot.argument(op, "normalized_shape"))
@@ -250,29 +208,19 @@ def _layer_norm(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return [labels if len(shape) == rank else [None] * len(shape) for shape in shapes]
 
 
-@_rule("native_group_norm native_group_norm_backward")
 def _group_norm(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return [_by_sample(shape, len(shape) > 1) for shape in shapes]
 
 
-@_rule("convolution convolution_backward")
 def _convolution(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     images = (0, 1, 3) if name_of(op) == "convolution_backward" else (0, len(shapes) - 1)
     return [_by_sample(shape, place in images) for place, shape in enumerate(shapes)]
 
 
-@_rule(
-    "max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward "
-    "_adaptive_avg_pool2d _adaptive_avg_pool2d_backward"
-)
 def _pool(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return [[*range(len(shape) - 2), None, None] for shape in shapes]
 
 
-@_rule(
-    "_scaled_dot_product_flash_attention_for_cpu "
-    "_scaled_dot_product_flash_attention_for_cpu_backward"
-)
 def _attention(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     """By sample or by head. Only the mask, which is the last operand, may be broadcast."""
     labels: list[Labels] = [["sample", "head", None, None][: len(shape)] for shape in shapes]
@@ -284,3 +232,22 @@ def _attention(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
 
 def _by_sample(shape: Shape, has_samples: bool) -> Labels:
     return ["sample" if has_samples and dim == 0 else None for dim in range(len(shape))]
+
+
+_RULES: dict[str, Rule] = {
+    "pointwise": _pointwise,
+    "new": _new,
+    "permute": _permute,
+    "along_dim": _along_dim,
+    "gather": _gather,
+    "pad": _pad,
+    "reduce": _reduce,
+    "product": _product,
+    "product_and_bias": _product_and_bias,
+    "embedding": _embedding,
+    "layer_norm": _layer_norm,
+    "group_norm": _group_norm,
+    "convolution": _convolution,
+    "pool": _pool,
+    "attention": _attention,
+}

@@ -14,7 +14,8 @@ from torch import fx
 from remat.graph import nodes
 from remat.graph.slicing.axis import Axis, operands_of
 from remat.graph.slicing.draft import Draft
-from remat.graph.slicing.rules import FILLS, Way, name_of, way_through
+from remat.graph.slicing.rules import Way, name_of, way_through
+from remat.ops import Trait, has
 from remat.plan.problem import Ban
 
 Operand = tuple[fx.Node, Axis | None]
@@ -34,7 +35,7 @@ def results_of(op: fx.Node) -> list[fx.Node]:
 
 def is_free(op: fx.Node) -> bool:
     """A view or a constant, which is copied into each loop that reads it."""
-    return nodes.is_view(op) or name_of(op) in FILLS
+    return nodes.is_view(op) or has(op.target, Trait.FILL)
 
 
 @dataclass

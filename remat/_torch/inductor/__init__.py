@@ -1,4 +1,4 @@
-"""Inductor's entry points, hooks and intermediate forms."""
+"""Inductor's entry points. The modules here hold every change that remat makes to its compiles."""
 
 from __future__ import annotations
 
@@ -10,60 +10,55 @@ from typing import Any, TypeVar
 
 import sympy
 import torch
+from torch import fx
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.utils import get_metrics_context
-from torch._inductor import config, custom_graph_pass, inductor_prims, ir, lowering, virtualized
-from torch._inductor.codegen import wrapper
+from torch._inductor import inductor_prims, lowering, virtualized
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.exc import InvalidCxxCompiler
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from remat._torch.aot import FakeTensorMode, concrete_expression, planning_for
 
-__all__ = [
-    "CustomPartitionerFn",
-    "InvalidCxxCompiler",
-    "V",
-    "compile_fx",
-    "compile_fx_inner",
-    "config",
-    "get_cpp_compiler",
-    "inductor_prims",
-    "ir",
-    "lowering",
-    "wrapper",
-]
+__all__ = ["CustomPartitionerFn", "compile_fx", "compile_fx_inner"]
 
 T = TypeVar("T")
 
 V: Any = virtualized.V  # the graph being compiled, whose scheduler remat adjusts
 
 
-# Before 2.13, a scheduler's passes have no class of their own.
-_SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", object)
+def has_cpp_compiler() -> bool:
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler:
+        return False
+    return True
 
 
-class CustomPass(CustomGraphPass, _SchedulerPass):
-    """Inductor caches a compile only if its passes are of its own classes."""
+def has_lowering(op: object) -> bool:
+    return op in lowering.lowerings
 
 
-def after_users_passes(ours: CustomPass) -> Any:
-    """A value for `post_grad_custom_pre_pass` that keeps what the user has set."""
-    theirs = config.post_grad_custom_pre_pass
-    if hasattr(custom_graph_pass, "get_custom_graph_passes"):
-        return [*custom_graph_pass.get_custom_graph_passes(theirs), ours]
-    if theirs is None:
-        return ours
-    return lambda graph: (theirs(graph), ours(graph))  # type: ignore[operator]
+def calls_a_library_for(op: object) -> bool:
+    """Returns whether an op that has a lowering still needs its operands in memory."""
+    return op in lowering.fallbacks or op in lowering.needs_realized_inputs
 
 
-def as_lowering(function: Any) -> Any:
-    """Make Inductor call `function` on its own IR when it meets it in a graph. It has no result."""
-    function._inductor_lowering_function = True
-    function._inductor_lowering_output_metadata_fn = lambda *args: None  # needed from 2.14
-    return function
+def with_stride_order(tensor: fx.Node, graph: fx.Graph, strides: tuple[int, ...]) -> fx.Node:
+    """Adds a node that has the tensor in memory, with its dimensions in the order of these strides."""
+    fixed = graph.call_function(inductor_prims.force_stride_order, (tensor, strides))
+    fixed.meta["val"] = tensor.meta["val"]
+    return fixed
+
+
+def keep_output_strides(graph: fx.Graph, positions: list[int]) -> None:
+    """Inductor keeps the traced strides only of the outputs that it takes the user to see."""
+    meta = graph.output_node().meta
+    meta["user_visible_output_idxs"] = sorted(
+        {*meta.get("user_visible_output_idxs", ()), *positions}
+    )
 
 
 @contextlib.contextmanager
@@ -79,12 +74,6 @@ def donating(positions: list[int]) -> Iterator[None]:
         yield
     finally:
         metadata.bw_donated_idxs = []
-
-
-def copy_if_retained(name: str) -> str:
-    """A line of generated code."""
-    retained = "torch._C._autograd._get_current_graph_task_keep_graph()"
-    return f"if {retained}: {name} = torch._inductor.utils.clone_preserve_strides({name})"
 
 
 def concrete(expr: Any) -> int:
@@ -127,20 +116,3 @@ class Sizes:
             return False
         own = {self.free[symbol]: sympy.Integer(given[symbol]) for symbol in self.free}
         return all(guard.expr.xreplace(own) is sympy.true for guard in self._env.guards)
-
-
-def global_state() -> tuple[Any, ...]:
-    """The settings outside a graph that change what Inductor makes of it."""
-    devices = torch._C._autocast_supported_devices()
-    return (
-        torch.__version__,
-        torch.get_num_threads(),
-        torch.is_grad_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-        [torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)],
-        sorted(
-            (key, value)
-            for key, value in config.save_config_portable().items()
-            if isinstance(value, (bool, int, float, str))
-        ),
-    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from remat._torch import tree_leaves
+from remat._torch import cuda, tree_leaves
 from remat.errors import RematError
 
 _MEMINFO, _OWN_GROUPS, _GROUPS = (
@@ -21,8 +22,8 @@ _MEMINFO, _OWN_GROUPS, _GROUPS = (
     Path("/sys/fs/cgroup"),
 )
 _GROUP_FILES = {  # by controller: none in cgroup v2, and "memory" in v1
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": (("memory.max", "memory.high"), "memory.current", "inactive_file"),
+    "memory": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"),
 }
 
 
@@ -50,8 +51,7 @@ def capacity_bytes(device: torch.device) -> int:
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate. The ranks on a machine share its CPU memory."""
     if device.type != "cpu":
-        cached = torch.accelerator.memory_reserved(device) - allocated_bytes(device)
-        return torch.accelerator.get_memory_info(device)[0] + cached
+        return _free_on_accelerator(device)
     available = _fields(_MEMINFO).get("MemAvailable:")
     if available is None:
         raise RematError(
@@ -59,7 +59,27 @@ def free_bytes(device: torch.device) -> int:
             'Pass a size such as "6GiB".'
         )
     free = min([1024 * available, *(limit - used for limit, used in _containers())])
-    return max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return max(free, 0) // _local_ranks()
+
+
+def share_of_the_host() -> int:
+    """Returns this rank's part of the machine's memory, or of its container's."""
+    return capacity_bytes(torch.device("cpu")) // _local_ranks()
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _free_on_accelerator(device: torch.device) -> int:
+    """The allocator's cache counts as free, but for the gaps in segments that are partly in use."""
+    free, total = torch.accelerator.get_memory_info(device)
+    reachable = free + torch.accelerator.memory_reserved(device)
+    if device.type == "cuda":
+        reachable = min(reachable, int(torch.cuda.get_per_process_memory_fraction(device) * total))
+        reachable -= cuda.lasting_workspace_bytes(device)
+    gaps = torch.accelerator.memory_stats(device).get("inactive_split_bytes.all.current", 0)
+    return max(reachable - allocated_bytes(device) - gaps, 0)
 
 
 def _containers() -> Iterator[tuple[int, int]]:
@@ -67,11 +87,13 @@ def _containers() -> Iterator[tuple[int, int]]:
     with contextlib.suppress(OSError):
         for line in _OWN_GROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers not in _GROUP_FILES:
+            controller = "memory" if "memory" in controllers.split(",") else controllers
+            if controller not in _GROUP_FILES:
                 continue
-            limit, usage, files = _GROUP_FILES[controllers]
+            limits, usage, files = _GROUP_FILES[controller]
             own = PurePosixPath(path.lstrip("/"))
-            for folder in (_GROUPS / controllers / group for group in (own, *own.parents)):
+            folders = (_GROUPS / controllers / group for group in (own, *own.parents))
+            for folder, limit in itertools.product(folders, limits):
                 with contextlib.suppress(OSError, ValueError):  # absent, or "max"
                     cached = _fields(folder / "memory.stat").get(files, 0)
                     yield (

@@ -1,0 +1,135 @@
+"""Runs one of a graph's ops on stand-in tensors, to measure it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from remat._torch import OpOverload, aot, tree_leaves, tree_map, tree_map_only
+from remat._torch.settings import library_settings
+from remat.graph import nodes
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Enough of a tensor to make another like it."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Spec:
+        size, stride = (tuple(map(aot.concrete, s)) for s in (tensor.shape, tensor.stride()))
+        return cls(size, stride, tensor.dtype, tensor.device)
+
+    @property
+    def elements(self) -> int:
+        if 0 in self.size:
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.size, self.stride, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+
+class Call:
+    """An op with its tensors replaced by specs. Equal calls need the same resources."""
+
+    def __init__(self, op: OpOverload, operands: Any, device: torch.device) -> None:
+        self.op, self.device = op, device
+        self.operands = tree_map_only(torch.Tensor, Spec.of, tree_map(aot.concrete, operands))
+        self._key = op, repr(self.operands), device, torch.get_num_threads(), library_settings()
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and self._key == other._key
+
+    def describe(self) -> str:
+        """The same on every rank, whichever of its machine's devices that has."""
+        return re.sub(r", index=\d+", "", f"{self.op}{self.operands}")
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [leaf for leaf in tree_leaves(self.operands) if isinstance(leaf, Spec)]
+
+    def try_out(self, watch: Callable[[Callable[[], object]], T]) -> T | None:
+        """Returns `watch(run)` for a `run` that calls the op, or None if stand-ins do not suit it.
+
+        A thread of its own is free of the tracing modes, autocast and profiler of the caller's. Running
+        out of memory says nothing about the op, so that error is raised.
+        """
+
+        def work() -> T:
+            torch.get_num_threads()  # makes this thread adopt the process's setting
+            args, kwargs = self._stand_ins()
+            devices = [] if self.device.type == "cpu" else [self.device]
+            with torch.random.fork_rng(devices), torch.no_grad():
+                return watch(lambda: self.op(*args, **kwargs))
+
+        with ThreadPoolExecutor(1) as thread:
+            error = (outcome := thread.submit(work)).exception()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise torch.OutOfMemoryError(str(error))  # a new one, whose frames hold no stand-in
+        is_unsuited = isinstance(error, (RuntimeError, IndexError, ValueError, TypeError))
+        return None if is_unsuited else outcome.result()
+
+    def _stand_ins(self) -> Any:
+        """On a GPU, operands that are only read share memory, so that a trial takes less than the op."""
+        is_shared = self.device.type != "cpu" and not aot.is_mutable(self.op)
+        by_size = sorted(self.specs, key=lambda spec: spec.elements) if is_shared else []
+        largest = {(spec.dtype, spec.device): spec for spec in by_size}
+        shared = {kind: _memory_for(spec) for kind, spec in largest.items()}
+
+        def stand_in(spec: Spec) -> torch.Tensor:
+            memory = shared[spec.dtype, spec.device] if is_shared else _memory_for(spec)
+            return memory.as_strided(spec.size, spec.stride)
+
+        return tree_map_only(Spec, stand_in, self.operands)
+
+
+def _memory_for(spec: Spec) -> torch.Tensor:
+    """Zero is a valid index, and one is a valid probability and divisor."""
+    fill = 1 if spec.dtype.is_floating_point else 0
+    return torch.full((spec.elements,), fill, dtype=spec.dtype, device=spec.device)
+
+
+def operands_of(node: fx.Node) -> Any:
+    """Returns a node's positional and keyword arguments, as they were traced."""
+    return fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
+
+
+def call_of(node: fx.Node, device: torch.device, operands: Any = None) -> Call | None:
+    """The node as a call that is safe to try out. Users' own ops never are: they may count calls."""
+    op = node.target
+    is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
+    if not is_aten or device.type not in ("cpu", "cuda") or not nodes.tensors(node):
+        return None
+    if node.meta.get("unbacked_bindings") or (nodes.has_effect(node) and not aot.is_mutable(op)):
+        return None
+    operands = operands or operands_of(node)
+    given = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, torch.Tensor)]
+    if any(tensor.layout is not torch.strided for tensor in given):
+        return None
+    assert isinstance(op, OpOverload)
+    call = Call(op, operands, device)
+    needed = sum(spec.nbytes for spec in call.specs) + nodes.nbytes(node)
+    return None if device.type == "cpu" and needed > _physical_bytes() // 4 else call
+
+
+def _physical_bytes() -> int:
+    """Free memory would make plans depend on what else is running."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
