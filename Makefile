@@ -2,10 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 OTHER_TORCHES := 2.11 2.12 2.14 2.15 2.16
 
-.PHONY: test lint demo examples bench format versions
+.PHONY: test test-cuda lint demo examples bench format versions
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+# On a real GPU if there is one, and otherwise on the dry one. The environment takes about 6 GB.
+test-cuda: build/cuda/installed
+	build/cuda/bin/python -m tests.cuda.dry --unless-real --gpu h100 --devices 2 -m pytest -q -n 2 -m cuda
+
+build/cuda/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.14.1 --editable ".[dev]"
+	touch $@
 
 lint: .venv/installed
 	$(BIN)/ruff check .

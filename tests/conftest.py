@@ -3,6 +3,16 @@ import gc
 import pytest
 import torch
 
+from tests.cuda import dry
+
+if dry.is_active():
+    dry.prepare()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device: see `make test-cuda`")
+
 
 @pytest.fixture(autouse=True)
 def _fresh_torch():

@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import remat
+from tests.cuda import dry
 
 aten = torch.ops.aten
 MUST_SAVE = remat.CheckpointPolicy.MUST_SAVE
@@ -21,7 +22,8 @@ MUST_RECOMPUTE = remat.CheckpointPolicy.MUST_RECOMPUTE
 PREFER_RECOMPUTE = remat.CheckpointPolicy.PREFER_RECOMPUTE
 
 both_compilers = pytest.mark.parametrize("compiler", ["aten", "inductor"])
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_cuda = pytest.mark.cuda
+needs_values = pytest.mark.skipif(dry.is_active(), reason="the dry GPU does no arithmetic")
 
 
 def always(answer):

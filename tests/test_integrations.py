@@ -1,6 +1,7 @@
 """The entry point, Hugging Face and Lightning, each against the real library."""
 
 import copy
+import pickle
 import subprocess
 import sys
 import warnings
@@ -113,6 +114,16 @@ def test_a_copy_of_a_compiled_model_trains_its_own_weights():
     assert output.logits is None
     assert model.lm_head.weight.grad is None
     assert twin.lm_head.weight.grad is not None
+
+
+def test_a_replica_for_data_parallel_runs_its_own_weights_and_says_that_it_has_no_budget():
+    model, ids = gpt2().train(), torch.randint(4096, (1, 8))
+    remat.huggingface.compile_for_training(model, budget="1GiB", compiler="aten")
+    with pytest.warns(UserWarning, match="no policy or budget.*torchrun"):
+        replica = pickle.loads(pickle.dumps(model))._replicate_for_data_parallel()
+    replica.lm_head = head = torch.nn.Linear(16, 4096)
+    replica(ids, labels=ids).loss.backward()
+    assert head.weight.grad is not None
 
 
 def test_remats_checkpoint_serves_as_a_models_own():

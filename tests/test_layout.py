@@ -9,15 +9,16 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "remat"
 MAY_IMPORT = {
-    "_torch": set(),
+    "_torch": {"errors"},
     "plan": set(),
-    "policy": {"_torch", "errors"},
-    "offload": {"errors"},
+    "device": {"_torch", "errors"},
+    "policy": {"_torch", "errors", "ops"},
+    "offload": {"device", "errors"},
     "report": {"_torch", "plan"},
-    "eager": {"_torch", "devices", "errors", "offload", "plan", "policy", "versions"},
+    "eager": {"_torch", "device", "errors", "offload", "plan", "policy", "versions"},
     "cli": {"api", "backend", "errors", "huggingface", "plan"},
-    "graph": {"_torch", "devices", "errors", "offload", "plan", "policy", "report"},
-    "backend": {"_torch", "api", "devices", "errors", "plan", "policy", "report", "graph"},
+    "graph": {"_torch", "device", "errors", "offload", "ops", "plan", "policy", "report"},
+    "backend": {"_torch", "api", "device", "errors", "graph", "ops", "plan", "policy", "report"},
 }
 
 

@@ -1,6 +1,7 @@
 """Budgets, against what the allocator really holds."""
 
 import pickle
+import re
 
 import pytest
 import torch
@@ -75,8 +76,14 @@ def test_inductors_peak_is_within_budget_and_as_reported(workload):
     peak, report = measured_peak(*WORKLOADS[workload](), budget=0.7, compiler="inductor")
     budget = report.graphs[0].budget_bytes
     plain, _ = measured_peak(*WORKLOADS[workload](), compiler="inductor")
-    assert 0.94 * plain <= budget / 0.7 <= plain + 8192
+    assert plain - 2 <= budget / 0.7 <= plain + 8192
     assert 0.8 * budget <= peak <= report.peak_bytes <= min(budget, peak + 8192)
+
+
+def sum_of_parts(error):
+    units = {"B": 1, "KiB": 2**10, "MiB": 2**20}
+    parts = re.findall(r"^ +(\S+) (\w+)  ", str(error), re.MULTILINE)
+    return sum(float(amount) * units[unit] for amount, unit in parts)
 
 
 @both_compilers
@@ -89,6 +96,7 @@ def test_an_unreachable_budget_names_a_reachable_one(compiler):
         measured_peak(model, x, budget="10KiB", compiler=compiler)
     least = caught.value.least_bytes
     assert "no plan fits in 10.0 KiB; the least reachable peak is " in str(caught.value)
+    assert sum_of_parts(caught.value) == pytest.approx(least, rel=0.01)
     assert "blocks." in str(caught.value)
     assert "Raise the budget" in str(caught.value)
     assert pickle.loads(pickle.dumps(caught.value)).least_bytes == least

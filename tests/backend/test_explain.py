@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import remat
@@ -50,6 +51,32 @@ def test_a_device_that_is_absent_supplies_costs_and_is_called_an_estimate():
     assert "estimate" in str(on["cuda"])
     assert "estimate" not in str(on["cpu"])
     assert on["cuda"].graphs[0].added_compute != on["cpu"].graphs[0].added_compute
+
+
+class Attends(nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            x = F.scaled_dot_product_attention(super().forward(x), x, x, dropout_p=0.1)
+            return x.softmax(-1).square().sum()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the device to be absent")
+@pytest.mark.filterwarnings("ignore:.*Disabling autocast")
+def test_an_absent_gpu_is_traced_with_its_own_kernels_and_leaves_no_trace():
+    model, x, asked = Attends(16, 16), torch.randn(1, 2, 1024, 16), set()
+
+    def saved(device):
+        policy = lambda ctx, op, *args, **kwargs: asked.add(str(op))  # noqa: E731
+        report = remat.explain(model, x, compiler="aten", device=device, policy=policy)
+        return {(tensor.op, tensor.bytes) for tensor in report.tensors}
+
+    before, on_gpu = saved("cpu"), saved("cuda")
+    flash = "aten._scaled_dot_product_flash_attention.default"
+    assert flash in asked
+    assert {(flash, x.nbytes // 2), ("aten._softmax.default", x.nbytes)} <= on_gpu
+    assert max(size for _, size in on_gpu) == x.nbytes
+    assert saved("cpu") == before
+    assert model(x).dtype is torch.float32
 
 
 class Talkative(Stack):

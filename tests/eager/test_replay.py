@@ -17,7 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import remat
 from remat import CheckpointError, checkpoint, policies
 from tests.eager.scenarios import D, assert_same_as_plain, finish, mlp, rows
-from tests.support import needs_cuda
+from tests.support import needs_cuda, needs_values
 
 with_and_without_a_policy = pytest.mark.parametrize(
     "options", [{}, {"policy": policies.save_matmuls()}, {"policy": policies.save_everything()}]
@@ -69,6 +69,7 @@ def test_a_saved_random_op_still_advances_the_generator_for_the_next():
 
 
 @needs_cuda
+@needs_values
 def test_randomness_on_cuda():
     def scenario(ck):
         model = mlp(nn.Dropout()).cuda()

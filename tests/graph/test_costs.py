@@ -2,14 +2,21 @@ import json
 
 import pytest
 import torch
+import torch._inductor.inductor_prims  # defines Inductor's own ops
 import torch.distributed as dist
 import torch.nn.functional as F
 import torch.testing._internal.distributed.fake_pg  # registers the "fake" backend
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.flop_counter import FlopCounterMode
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
-from remat.graph import costs, timings
+from remat import ops
+from remat.device import rates
+from remat.graph import timings
+from remat.graph.flops import flops
 from tests.support import Stack, measured_peak
+
+SCHEMA = "(Tensor input) -> Tensor"
 
 
 def convolve(**options):
@@ -31,7 +38,7 @@ def test_flops_are_those_that_pytorch_counts(function, shapes):
     with FlopCounterMode(display=False) as counter:
         function(*inputs)
     graph = make_fx(function, tracing_mode="fake")(*inputs).graph
-    assert sum(map(costs.flops, graph.nodes)) == counter.get_total_flops() > 0
+    assert sum(map(flops, graph.nodes)) == counter.get_total_flops() > 0
 
 
 def recomputed(folder, monkeypatch):
@@ -71,3 +78,74 @@ def test_a_rank_plans_with_the_timings_of_the_first(tmp_path, monkeypatch):
     assert plans == [{"aten.addmm.default"}] * 2
     adopted = json.loads(profile_in(tmp_path / "second").read_text())["seconds"]
     assert set(adopted.values()) == {1.0, 1e-6}
+
+
+def flops_of(function, *inputs):
+    return sum(map(flops, make_fx(function, tracing_mode="fake")(*inputs).graph.nodes))
+
+
+def test_a_grouped_convolutions_gradients_take_twice_its_work():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(2, 4, 9, 9), (4, 1, 3, 3)]]
+    forward = flops_of(lambda x, w: F.conv2d(x, w, groups=4), *inputs)
+    assert flops_of(convolve(groups=4), *inputs) == 3 * forward
+
+
+def test_a_grouped_matmul_counts_as_the_equal_batched_one():
+    left, right = torch.ones(4, 16, 32).bfloat16(), torch.ones(4, 32, 64).bfloat16()
+    offsets = torch.tensor([16, 32, 48, 64], dtype=torch.int32)
+    grouped = flops_of(torch._grouped_mm, left.flatten(0, 1), right, offsets)
+    assert grouped == flops_of(torch.bmm, left, right) == 2 * 4 * 16 * 32 * 64
+
+
+def test_flex_attention_counts_as_the_equal_fused_attention():
+    query, key = torch.randn(2, 4, 128, 16), torch.randn(2, 2, 128, 16)
+
+    def counted(attention):
+        exported = torch.export.export(Calls(attention), (query, key, key)).run_decompositions({})
+        return sum(map(flops, exported.graph.nodes))
+
+    fused = flops_of(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, query, key, key)
+    assert counted(flex_attention) == fused == 4 * 2 * 4 * 128 * 128 * 16
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, attention):
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, *operands):
+        return self.attention(*operands, enable_gqa=True)
+
+
+def test_a_users_formula_steers_the_plan():
+    def define(name, count):
+        op = torch.library.custom_op(f"costs::{name}", torch.sin, mutates_args=(), schema=SCHEMA)
+        op.register_fake(torch.empty_like)
+        register_flop_formula(getattr(torch.ops.costs, name))(lambda *shapes, **others: count)
+        return op
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(dear(x) * self.bias * cheap(x)).exp().square().sum()
+
+    dear, cheap = define("dear", 10**12), define("cheap", 1)
+    x = torch.randn(4096, 4)
+    report = measured_peak(Model(4, 4), x, budget=int(7.5 * x.nbytes))[1]
+    actions = {tensor.op: tensor.action for tensor in report.tensors}
+    assert actions["costs.dear.default"] == "saved"
+    assert report.graphs[0].added_compute < 1e-3
+
+
+def test_a_gpu_computes_while_it_waits_for_memory():
+    gpu, nbytes = rates.rates_of(rates.H100), 10**9
+    moving = gpu.seconds(0, nbytes) - gpu.launch
+    assert gpu.seconds(moving / 2, nbytes) == gpu.seconds(0, nbytes)
+    assert rates.CPU.seconds(1, nbytes) == pytest.approx(1 + rates.CPU.seconds(0, nbytes))
+
+
+def test_the_table_has_one_row_for_an_op_and_names_only_real_ones():
+    names = [name for row in ops._ROWS for name in row.split()]
+    assert len(names) == len(set(names))
+    places = (name.rpartition("::") for name in names)
+    missing = {n for space, _, n in places if not hasattr(getattr(torch.ops, space or "aten"), n)}
+    assert missing <= {"inductor_rand_eager_offsets"}  # which older releases lack

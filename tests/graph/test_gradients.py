@@ -118,7 +118,10 @@ def masked(m, x):
 
 
 def branch(m, x):
-    return torch.cond(x.sum() > 0, lambda y: y.sin() * y, lambda y: y.cos() * y, (x.exp(),))
+    def across_a_matmul(y):
+        return m.first(y.sin()) * y.sin()
+
+    return torch.cond(x.sum() > 0, across_a_matmul, lambda y: y.cos() * y, (x.exp(),))
 
 
 STEPS = {
@@ -153,11 +156,12 @@ STEPS = {
     "topk": lambda: Through(routed),
     "data_dependent": lambda: Through(masked),
     "cond": lambda: Through(branch),
+    "effect": lambda: Through(lambda m, x: x @ torch.linalg.inv(x.t() @ x + torch.eye(D))),
     "constant": lambda: Through(lambda m, x: x.sin() * torch.tensor([1.0, 2.0] * 4)),
 }
 ON_INDUCTOR = [
     *("dropout", "read_then_write", "batch_norm", "custom_op", "mutating_custom_op"),
-    *("data_dependent", "cond", "attention"),
+    *("data_dependent", "cond", "effect", "attention"),
 ]
 PLANS = {
     "plain": {},

@@ -18,6 +18,7 @@ from tests.support import (
     both_compilers,
     measured_peak,
     needs_cuda,
+    needs_values,
     observe,
     ops_run,
     peak_bytes,
@@ -192,6 +193,7 @@ def test_a_config_offloads_the_inputs_of_the_layers_that_it_recomputes(compiled,
 
 
 @needs_cuda
+@needs_values
 @pytest.mark.parametrize("path", ["aten", "inductor", "one region", "regions"])
 @pytest.mark.parametrize("to_files", [False, True])
 def test_on_cuda(path, to_files, tmp_path):

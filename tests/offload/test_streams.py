@@ -7,6 +7,7 @@ import torch
 
 from remat.offload import files, host
 from remat.offload.parcel import Parcel
+from remat.offload.pinned import PinnedMemory
 
 
 class Stream:
@@ -83,3 +84,24 @@ def test_a_file_is_written_only_after_its_bytes_have_reached_the_host(log, tmp_p
     assert log == []
     assert arrival.wait().tolist() == list(range(100))
     assert log == [*COPY, "step waits for the copy"]
+
+
+@pytest.mark.parametrize("to_files", [False, True])
+def test_a_tensor_of_several_pages_comes_back_whole(log, to_files, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "PAGE_BYTES", 32)
+    parcel = sent(log, str(tmp_path) if to_files else None)
+    parcel.release()
+    assert parcel.fetch().wait().tolist() == list(range(100))
+
+
+def test_memory_that_cannot_be_pinned_is_pageable(monkeypatch):
+    empty = torch.empty
+
+    def refusing(*args, pin_memory=False, **kwargs):
+        if pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return empty(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "empty", refusing)
+    with pytest.warns(UserWarning, match="pageable"):
+        assert len(PinnedMemory().allocate(100)) == 100

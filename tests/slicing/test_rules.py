@@ -6,17 +6,16 @@ import torch.nn.functional as F
 from torch._inductor import inductor_prims
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from remat import ops
 from remat._torch import aot
 from remat.graph.slicing.axis import FIRST, LAST, LENGTH, Axis, operands_of, shape_of, values_of
 from remat.graph.slicing.loop import Port, bind
 from remat.graph.slicing.rules import (
-    RESHAPES,
-    RULES,
-    ignores_strides,
     name_of,
     sliced_arguments,
     way_through,
 )
+from remat.ops import Trait
 
 aten, prims = torch.ops.aten, torch.ops.prims
 r = torch.randn
@@ -163,7 +162,7 @@ def run_sliced(op, way, length, env):
             return tensor
         part = Port((), (), tensor.dtype, tensor.device, axis).cut(tensor, start, values)
         part = part.reshape(bind(axis.sliced(tensor.shape), values))
-        return part.contiguous() if ignores_strides(op) else part
+        return part.contiguous() if ops.has(op.target, Trait.IGNORES_STRIDES) else part
 
     wholes = env[op] if isinstance(env[op], (tuple, list)) else [env[op]]
     totals = [0] * len(wholes)
@@ -175,7 +174,7 @@ def run_sliced(op, way, length, env):
             lambda arg: cut(env[arg], next(axes), start, values),  # noqa: B023
         )
         changed = bind(sliced_arguments(op, way), values)
-        if name_of(op) in RESHAPES:
+        if ops.has(op.target, Trait.RESHAPE):
             parts = args[0].reshape(changed["size"])
         else:
             args, kwargs = aot.with_arguments(op.target, args, kwargs, changed)
@@ -207,7 +206,8 @@ def test_slices_give_what_the_whole_does(case):
 
 def test_every_rule_is_tried():
     tried = {name_of(op) for case in CASES for op, _ in ops_of(case) if any(ways_of(op))}
-    assert RULES.keys() - tried == set()
+    ruled = {name.removeprefix("prims::") for name, row in ops.TABLE.items() if row.rule}
+    assert ruled - tried == set()
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from tests.support import (
     loss_of,
     measured_peak,
     needs_cuda,
+    needs_values,
     observe,
     ops_run,
     peak_bytes,
@@ -245,6 +246,7 @@ def test_the_report_says_that_returned_logits_cannot_be_sliced():
 
 
 @needs_cuda
+@needs_values
 @both_compilers
 def test_a_head_is_sliced_on_cuda(compiler):
     head, x = Head(width=64).cuda(), tokens(8, 2048).cuda()
