@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import torch
 
-from bench import eager, first_step, frontier, offload, per_block, planner
+from bench import budgets, eager, first_step, frontier, gpu, offload, per_block, planner
+from bench.architectures import ARCHITECTURES
 from bench.harness import DEVICE
 from bench.workloads import WORKLOADS
 
@@ -16,18 +18,24 @@ PER_MODEL = {
     "per-block": (per_block.run, ["neox"]),
     "offload": (offload.run, ["wide", "neox"]),
     "first-step": (first_step.run, ["neox"]),
+    "budgets": (budgets.run, list(ARCHITECTURES)),
+    "loops": (budgets.loops, ["llama", "vit"]),
+    "explain": (budgets.explain, list(ARCHITECTURES)),
 }
 PLANNER = {"optimality": planner.optimality, "scaling": planner.scaling}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("benchmark", nargs="?", default="frontier", choices=[*PER_MODEL, *PLANNER])
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS)
+    parser.add_argument(
+        "benchmark", nargs="?", default="frontier", choices=[*PER_MODEL, *PLANNER, "gpu"]
+    )
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS | ARCHITECTURES, metavar="MODEL")
     parser.add_argument("--rounds", type=int, default=15, help="timed steps of each contender")
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench"), help="for JSON and the plot"
     )
+    parser.add_argument("--minutes", type=float, default=8, help="that `gpu` may take in all")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -42,6 +50,8 @@ def main():
         text = json.dumps({"version": 1, **machine, "results": results}, indent=1)
         (args.out / f"{args.benchmark}.json").write_text(text + "\n")
 
+    if args.benchmark == "gpu":
+        sys.exit(gpu.run(args.out, args.rounds, args.minutes))
     if args.benchmark in PLANNER:
         write(PLANNER[args.benchmark]())
         return
