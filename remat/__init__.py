@@ -5,7 +5,7 @@ from remat import versions
 with versions.importing():
     from torch.utils.checkpoint import GraphExecGroup, get_device_states, set_device_states
 
-    from remat import huggingface, policies
+    from remat import huggingface, policies, testing
     from remat.api import explain, last_report, remat_backend, remat_partition_fn
     from remat.eager.auto import AutoCheckpointer, MemoryStats
     from remat.eager.checkpoint import checkpoint
@@ -54,4 +54,5 @@ __all__ = [
     "set_checkpoint_debug_enabled",
     "set_checkpoint_early_stop",
     "set_device_states",
+    "testing",
 ]

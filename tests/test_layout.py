@@ -19,11 +19,25 @@ MAY_IMPORT = {
     "cli": {"api", "backend", "errors", "huggingface", "plan"},
     "graph": {"_torch", "device", "errors", "offload", "ops", "plan", "policy", "report"},
     "backend": {"_torch", "api", "device", "errors", "graph", "ops", "plan", "policy", "report"},
+    "errors": set(),
+    "versions": set(),
+    "ops": {"_torch"},
+    "policies": {"ops", "policy"},
+    "api": {"backend", "device", "graph", "offload", "plan", "policy", "report", "versions"},
+    "huggingface": {"_torch", "api", "backend", "eager", "policy"},
+    "testing": {"_torch", "api", "device", "eager", "plan", "report"},
 }
 
 
-def imports(folder):
-    for file in (PACKAGE / folder).rglob("*.py"):
+def test_every_part_of_the_package_has_its_place():
+    parts = {
+        path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")
+    }
+    assert parts - {"__init__", "__main__"} == MAY_IMPORT.keys()
+
+
+def imports(layer):
+    for file in [*(PACKAGE / layer).rglob("*.py"), *PACKAGE.glob(f"{layer}.py")]:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".") for alias in node.names)

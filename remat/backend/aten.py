@@ -12,6 +12,7 @@ from remat._torch import dynamo
 from remat.backend.request import Outcome, Request
 from remat.graph.compiler import ATEN
 from remat.graph.describe import describe_or_refuse
+from remat.graph.listing import listing
 from remat.graph.origins import Origins, inherit
 from remat.graph.partition import emit_plan
 from remat.plan.parts import usage_of
@@ -38,8 +39,10 @@ class Partitioner:
         origins, request = self._origins(joint.graph), self._request
         plan = request.planner(joint, origins, num_fwd_outputs, ATEN).plan(request.target)
         report = describe_or_refuse(plan, ATEN.name, is_least=request.is_lean)
-        self.outcomes.append(request.outcome(plan, report, usage_of(plan.choice)))
-        return emit_plan(joint, plan, static_lifetime_input_indices, ATEN)
+        forward, backward = emit_plan(joint, plan, static_lifetime_input_indices, ATEN)
+        text = listing(forward=forward, backward=backward)
+        self.outcomes.append(request.outcome(plan, report, usage_of(plan.choice), text))
+        return forward, backward
 
     def report(self) -> Report:
         return Report(tuple(outcome.report for outcome in self.outcomes))

@@ -96,6 +96,13 @@ class Backend:
         eager = (EagerReport(*fallback) for fallback in self._fallbacks.collect())
         return Report(tuple(graphs), step, tuple(eager))
 
+    def graphs(self) -> str:
+        """Lists the forward and backward graphs of the plans that `report` describes."""
+        calls = self._conductor.plans()[0] if self._conductor else self._unbudgeted
+        texts = list(dict.fromkeys(variant.outcome.listing for variant, _ in calls))
+        numbered = (f"# graph {number}\n{text}" for number, text in enumerate(texts, 1))
+        return "\n".join(numbered if len(texts) > 1 else texts)
+
     def _compile(
         self, gm: fx.GraphModule, inputs: Sequence[Any], chosen: Collection[str]
     ) -> Callable[..., Any]:

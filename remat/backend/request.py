@@ -47,14 +47,15 @@ class Request:
             compiler = replace(compiler, costs=Timings(cache_folder()))
         return Planner(joint, origins, num_fwd_outputs, compiler, slicing=self.options.slicing)
 
-    def outcome(self, plan: Plan, report: GraphReport, usage: Usage) -> Outcome:
-        return Outcome(report, usage, plan.forms if self.is_lean else ())
+    def outcome(self, plan: Plan, report: GraphReport, usage: Usage, listing: str) -> Outcome:
+        return Outcome(report, usage, listing, plan.forms if self.is_lean else ())
 
 
 @dataclass(frozen=True)
 class Outcome:
     report: GraphReport
     usage: Usage
+    listing: str
     forms: tuple[Problem, ...]  # come with a lean plan, to look for the others in
 
 

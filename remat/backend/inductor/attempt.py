@@ -22,6 +22,7 @@ from remat.backend.request import Request
 from remat.device.model import DeviceModel
 from remat.graph import nodes, offload
 from remat.graph.compiler import Compiler
+from remat.graph.listing import listing
 from remat.graph.lower import gradient_copy_bytes
 from remat.graph.origins import inherit
 from remat.graph.partition import Plan, emit_plan
@@ -43,6 +44,7 @@ class Audit:
     plan: Plan
     usage: Usage
     peak: int  # if the graph is the whole step
+    listing: str
 
 
 class _RejectedError(Exception):
@@ -87,6 +89,7 @@ class Attempt(Keyed, inductor.CustomPartitionerFn):
         self._returned_count = count
         static = kwargs.get("static_lifetime_input_indices")
         forward, backward = emit_plan(gm, self._plan, static, INDUCTOR)
+        self._listing = listing(forward=forward, backward=backward)
         on_the_host = (aot.run_and_save_rng_state, offload.SEND)
         if settings.uses_cuda_graphs() and any(
             n.target in on_the_host for n in forward.graph.nodes
@@ -161,7 +164,9 @@ class Attempt(Keyed, inductor.CustomPartitionerFn):
             saved=distinct_bytes(entry for entry in holdings.owned.values() if entry[0] > 0),
             backward=max(backward.peak - holdings.fixed, gradients),
         )
-        self.audit = Audit(plan, usage, max(usage.forward, holdings.fixed + usage.backward))
+        self.audit = Audit(
+            plan, usage, max(usage.forward, holdings.fixed + usage.backward), self._listing
+        )
         peaks = Peaks(plan.simulation.peak, self.audit.peak, plan.added_cost > 0)
         log.debug("target %s: %s, %s", self._rounds.target, peaks, usage)
         if not self._rounds.accepts(peaks):

@@ -70,7 +70,7 @@ def _outcome(request: Request, audits: list[Audit], limit: int | None) -> Outcom
         baseline_peak_bytes=next(plain, report.baseline_peak_bytes),
         planning_seconds=sum(audit.plan.seconds for audit in audits),
     )
-    return request.outcome(accepted.plan, report, accepted.usage)
+    return request.outcome(accepted.plan, report, accepted.usage, accepted.listing)
 
 
 def _require_cpp_compiler(inputs: Sequence[Any]) -> None:

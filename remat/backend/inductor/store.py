@@ -73,6 +73,7 @@ def load(key: str) -> Record | None:
             and Outcome(
                 from_plain(GraphReport, outcome["report"]),
                 Usage(**outcome["usage"]),
+                outcome["listing"],
                 tuple(map(Problem.from_dict, outcome["forms"])),
             )
         )

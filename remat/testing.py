@@ -1,0 +1,261 @@
+"""Helpers for your own tests: golden graphs, and a comparison with plain eager PyTorch.
+
+Both take a module or any callable, its inputs, and the arguments of `remat_backend`. They take real
+training steps, and then put back what those changed. They call `torch.compiler.reset()`, so that
+nothing that was compiled earlier bears on the result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from remat._torch import TorchDispatchMode, tree_leaves, tree_map_only
+from remat.api import remat_backend
+from remat.device.memory import main_device
+from remat.eager.ambient import Reading, default_generators, host_generators
+from remat.eager.reach import Reach
+from remat.eager.tables import Contents
+from remat.plan.budget import format_bytes
+from remat.report.measure import measure
+from remat.report.report import Report
+
+__all__ = ["assert_same_step", "graphs"]
+
+# Under a budget the first step may be profiled, on other plans than those of the steps after it.
+_STEPS = 2
+
+# Fused kernels and slices sum in another order. Each is a share of a tensor's largest magnitude.
+_TOLERANCES: dict[torch.dtype | None, float] = {
+    torch.bfloat16: 4e-2,
+    torch.float16: 5e-3,
+    torch.float32: 1e-4,
+    torch.float64: 1e-9,
+}
+_CANCELLED = 0.05  # of the largest gradient: the least magnitude that any gradient is taken to have
+
+
+def graphs(
+    function: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **backend_options: Any,
+) -> str:
+    """Lists the forward and backward graphs that the backend emits for `function(*args, **kwargs)`.
+
+    The text is the same in every process, for one release of PyTorch. No kernel is built.
+    """
+    backend, step = remat_backend(**backend_options), _TrainingStep(function, args, kwargs)
+    with _compiled(function, backend) as compiled:
+        for _ in range(_STEPS):
+            with step.undone():
+                step.run(compiled)
+        return backend.graphs()
+
+
+def assert_same_step(
+    function: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **backend_options: Any,
+) -> None:
+    """Raises AssertionError unless a step under remat equals a plain one, and is within its budget.
+
+    Outputs, gradients, buffers and the state of generators are compared. For that, Inductor is made to
+    draw the random numbers that eager does.
+    """
+    from remat._torch import settings  # which loads the compiler
+
+    backend, step = remat_backend(**backend_options), _TrainingStep(function, args, kwargs)
+    with step.undone():
+        with _LowestPrecision() as precision:
+            outputs = step.run(function)
+        expected = step.results(outputs)
+    with settings.applied({"fallback_random": True}), _compiled(function, backend) as compiled:
+        for _ in range(_STEPS):
+            with step.undone():
+                outputs, peak = step.measured(compiled)
+                _assert_same(step.results(outputs), expected, precision.tolerance)
+            _assert_within_budget(peak, backend.report())
+
+
+@contextlib.contextmanager
+def _compiled(function: Callable[..., Any], backend: Any) -> Iterator[Callable[..., Any]]:
+    torch.compiler.reset()
+    try:
+        yield torch.compile(function, backend=backend)
+    finally:
+        torch.compiler.reset()
+
+
+class _TrainingStep:
+    """A forward and a backward that can be taken again and again from the same state."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        args = (args,) if isinstance(args, torch.Tensor) else args
+        if not callable(function):
+            raise TypeError(f"pass a module or a function first, not a {type(function).__name__}")
+        if not isinstance(args, (tuple, list)) or not isinstance(kwargs or {}, Mapping):
+            raise TypeError("pass the function's inputs as a tuple of args, or a dict as kwargs=")
+        self._function = function
+        self._args, self._kwargs = tree_map_only(torch.Tensor, _as_leaf, (args, dict(kwargs or {})))
+        self._tangents: list[torch.Tensor] = []
+
+    def run(self, function: Callable[..., Any]) -> Any:
+        """Calls `function`, and sends a fixed gradient back from each output that takes one."""
+        with torch.enable_grad():
+            outputs = function(*self._args, **self._kwargs)
+        roots = [tensor for tensor in _tensors(outputs) if tensor.requires_grad]
+        if not roots:
+            raise ValueError("no output needs a gradient. Unfreeze a parameter or an input.")
+        self._tangents = self._tangents or list(map(_tangent, roots))
+        torch.autograd.backward(roots, self._tangents)
+        return outputs
+
+    def measured(self, function: Callable[..., Any]) -> tuple[Any, int]:
+        """Runs the step, and returns its outputs and its peak."""
+        outputs: list[Any] = []
+        device = main_device([tensor for _, tensor in self._reachable().tensors])
+        peak = measure(lambda: outputs.append(self.run(function)), device).peak_bytes
+        return outputs[0], peak
+
+    def results(self, outputs: Any) -> dict[str, Any]:
+        """Returns copies of all that a step leaves behind, by names that an error can use."""
+        state = self._reachable()
+        found = {f"output {i}": leaf for i, leaf in enumerate(_comparable(outputs))}
+        paths = _paths(state.modules)
+        for number, (name, tensor) in enumerate(state.tensors):
+            name = paths.get(id(tensor), name)
+            name = f"{name} (tensor {number})" if name in found else name
+            found[name] = tensor
+            found[f"the gradient of {name}"] = tensor.grad if tensor.is_leaf else None
+        for number, (read, _) in enumerate(self._generators(state)):
+            found[f"the state of generator {number}"] = read()
+        return tree_map_only(torch.Tensor, _copy, found)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """Starts the block with no gradients, and afterwards puts back all that it has changed."""
+        state = self._reachable()
+        tables = [each for each in state.owned if isinstance(each, dict)]
+        sequences = [each for each in state.owned if not isinstance(each, dict)]
+        contents = Contents([*state.module_tables, *tables], sequences)
+        loose = [(t, k, t[k]) for t, keys in state.loose for k in keys or t if k in t]
+        values = [(tensor, _copy(tensor)) for _, tensor in state.tensors]
+        gradients = [(tensor, tensor.grad) for _, tensor in state.tensors if tensor.is_leaf]
+        try:
+            for tensor, _ in gradients:
+                tensor.grad = None
+            with Reading(self._generators(state)).revisited():
+                yield
+        finally:
+            contents.put_back(contents.now())
+            for table, key, value in loose:
+                table[key] = value
+            for tensor, value in values:
+                if not torch.equal(_copy(tensor), value):
+                    tensor.data.copy_(value)
+            for tensor, gradient in gradients:
+                tensor.grad = gradient
+
+    def _reachable(self) -> Reach:
+        return Reach(self._function, [*self._args, *self._kwargs.values()])
+
+    def _generators(self, state: Reach) -> list[Any]:
+        devices = {tensor.device for _, tensor in state.tensors}
+        return [*default_generators(devices), *host_generators(), *state.generators]
+
+
+def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    """Cuts an input off from its history, which a backward here would otherwise use up."""
+    return tensor if tensor.is_leaf else tensor.detach().requires_grad_()
+
+
+def _tangent(output: torch.Tensor) -> torch.Tensor:
+    """Returns a gradient for an output. Equal entries would cancel in a softmax or a norm."""
+    generator = torch.Generator().manual_seed(0)
+    values = torch.rand(output.shape, generator=generator, dtype=torch.float64, device="cpu")
+    return torch.empty_like(output).copy_(values + 0.5)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _tensors(outputs: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in _comparable(outputs) if isinstance(leaf, torch.Tensor)]
+
+
+def _comparable(outputs: Any) -> list[Any]:
+    """Returns the tensors and numbers among outputs, and the tensors inside other objects there."""
+    found: list[Any] = []
+    for leaf in tree_leaves(outputs):
+        is_plain = isinstance(leaf, (torch.Tensor, int, float))
+        found += [leaf] if is_plain else [tensor for _, tensor in Reach(None, [leaf]).tensors]
+    return found
+
+
+def _paths(modules: Sequence[nn.Module]) -> dict[int, str]:
+    """Returns the name of each weight and buffer, by its id, as the outermost module gives it."""
+    named = (p for m in reversed(modules) for p in (*m.named_parameters(), *m.named_buffers()))
+    return {id(tensor): name for name, tensor in named}
+
+
+def _assert_same(actual: dict[str, Any], expected: dict[str, Any], precision: float) -> None:
+    """Compares two steps' results, as closely as a `precision` of arithmetic allows."""
+    if missing := actual.keys() ^ expected.keys():
+        raise AssertionError(f"only one of the two steps has {min(missing)}")
+    # A gradient that cancels to nothing, as a bias's does before a norm, is all rounding error.
+    gradients = (value for name, value in expected.items() if name.startswith("the gradient"))
+    noise = _CANCELLED * max(map(_magnitude, gradients), default=0.0)
+    for name, wanted in expected.items():
+        complaint = f"{name} differs between remat and plain eager"
+        if torch.is_tensor(wanted) and torch.is_tensor(actual[name]):
+            scale = max(_magnitude(wanted), noise * name.startswith("the gradient"))
+            rtol = precision if wanted.is_floating_point() or wanted.is_complex() else 0.0
+            torch.testing.assert_close(
+                *(actual[name], wanted),
+                rtol=rtol,
+                atol=rtol * scale,
+                equal_nan=True,
+                msg=functools.partial("{}: {}".format, complaint),
+            )
+        elif type(actual[name]) is not type(wanted) or actual[name] != wanted:
+            raise AssertionError(complaint)
+
+
+def _magnitude(value: Any) -> float:
+    """Returns the largest finite magnitude in a tensor of real or complex numbers, or else 0."""
+    if not torch.is_tensor(value) or not (value.is_floating_point() or value.is_complex()):
+        return 0.0
+    return float(value.to_dense().abs().nan_to_num(0, 0).max()) if value.numel() else 0.0
+
+
+def _assert_within_budget(peak: int, report: Report) -> None:
+    if not report.graphs:
+        raise AssertionError(f"remat compiled no graph, so there is nothing to compare.\n{report}")
+    budget = (report.step or report.graphs[0]).budget_bytes
+    if budget is not None and peak > budget:
+        raise AssertionError(
+            f"the step peaked at {format_bytes(peak)} ({peak} bytes), "
+            f"over its budget of {format_bytes(budget)} ({budget} bytes)"
+        )
+
+
+class _LowestPrecision(TorchDispatchMode):
+    """Notes the rounding error of the coarsest dtype that any op returns, as under autocast."""
+
+    supports_higher_order_operators = True
+    tolerance = _TOLERANCES[torch.float64]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            dtype = tensor.dtype.to_real() if isinstance(tensor, torch.Tensor) else None
+            self.tolerance = max(self.tolerance, _TOLERANCES.get(dtype, 0.0))
+        return result
