@@ -14,7 +14,7 @@ import transformers
 
 from bench.workloads import WORKLOADS
 from remat import measure
-from remat.eager.blocks import find_blocks
+from remat.strategies.blocks import find_blocks
 
 MIB = 2**20
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -9,9 +9,9 @@ import remat
 from bench.harness import MIB, Step, progress, seconds
 from bench.workloads import neox
 from remat import remat_backend
-from remat.backend import request
-from remat.graph.partition import Planner
-from remat.plan.budget import Share
+from remat.budget import Share
+from remat.compile import request
+from remat.compile.plan import Planner
 from remat.plan.search import fastest, fitting, smallest
 from remat.plan.simulate import check
 from tests.plan.problems import random_step

@@ -7,11 +7,7 @@ with versions.importing():
 
     from remat import huggingface, policies, testing
     from remat.api import explain, last_report, remat_backend, remat_partition_fn
-    from remat.eager.auto import AutoCheckpointer, MemoryStats
     from remat.eager.checkpoint import checkpoint
-    from remat.eager.config import CheckpointConfig
-    from remat.eager.sequential import checkpoint_sequential
-    from remat.eager.strategy import CheckpointStrategy
     from remat.eager.switches import (
         is_recomputing,
         set_checkpoint_debug_enabled,
@@ -23,6 +19,10 @@ with versions.importing():
     from remat.policy.naming import checkpoint_name
     from remat.report.measure import measure
     from remat.report.report import Report
+    from remat.strategies.auto import AutoCheckpointer, MemoryStats
+    from remat.strategies.config import CheckpointConfig
+    from remat.strategies.sequential import checkpoint_sequential
+    from remat.strategies.strategy import CheckpointStrategy
 
 __all__ = [
     "AutoCheckpointer",

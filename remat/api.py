@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from remat.budget import Fit, parse_budget
 from remat.device.memory import main_device
 from remat.offload.files import checked_folder
-from remat.plan.budget import Fit, parse_budget
 from remat.policy.answers import PolicyLike, as_policy
 from remat.report.report import Report
 from remat.versions import check_torch
 
 if TYPE_CHECKING:
-    from remat.backend.aten import Partitioner
-    from remat.backend.backend import Backend
-    from remat.backend.request import Options
+    from remat.backend import Backend
+    from remat.compile.aten import Partitioner
+    from remat.compile.request import Options
 
 
 def remat_backend(
@@ -51,14 +51,14 @@ def remat_backend(
     options = _options(compiler, slicing, offload_dir, measure_costs, cpu_offload)
     if model is not None:
         _check_model(model)
-    from remat.backend.backend import Backend
+    from remat.backend import Backend
 
     return Backend(as_policy(policy), parse_budget(budget), compiler, model, options)
 
 
 def last_report() -> Report:
     """The report for the latest model to be compiled with `backend="remat"`."""
-    from remat.backend.registered import registered
+    from remat.registered import registered
 
     return registered.report()
 
@@ -90,8 +90,8 @@ def explain(
     options = _options(compiler, slicing, offload_dir, measure_costs=False, cpu_offload=False)
     model = getattr(model, "_orig_mod", model)
     _check_model(model)
-    from remat.backend import explain as explaining
-    from remat.backend.step.optimizers import STATES_PER_WEIGHT
+    from remat import dry_run as explaining
+    from remat.runtime.optimizers import STATES_PER_WEIGHT
 
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, (tuple, list)) or not isinstance(kwargs or {}, Mapping):
@@ -116,9 +116,9 @@ def remat_partition_fn(
     The policy sees the ops of the joint graph. The result has a `report()`.
     """
     check_torch()
-    from remat.backend.aten import Partitioner
-    from remat.backend.request import Options, Request
-    from remat.graph.origins import ask_about_graph
+    from remat.compile.aten import Partitioner
+    from remat.compile.request import Options, Request
+    from remat.graph.annotations import ask_about_graph
 
     checked, target = as_policy(policy), parse_budget(budget)
     if isinstance(target, Fit):
@@ -132,9 +132,9 @@ def _options(
     compiler: str, slicing: bool, offload_dir: object, measure_costs: bool, cpu_offload: bool
 ) -> Options:
     check_torch()
-    from remat.backend.request import Options
-    from remat.backend.step.graph import COMPILERS
-    from remat.graph.offload import Allowance
+    from remat.compile.request import Options
+    from remat.passes.offload import Allowance
+    from remat.runtime.captured import COMPILERS
 
     if not isinstance(compiler, str) or compiler not in COMPILERS:
         raise ValueError(f'compiler={compiler!r} is unknown. Pass "inductor" or "aten".')

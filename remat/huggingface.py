@@ -17,7 +17,7 @@ from remat.eager.checkpoint import checkpoint
 from remat.policy.answers import PolicyLike
 
 if TYPE_CHECKING:
-    from remat.backend.backend import Backend
+    from remat.backend import Backend
 
 __all__ = ["checkpoint_layers", "compile_for_training"]
 

@@ -17,11 +17,11 @@ from torch import nn
 
 from remat._torch import TorchDispatchMode, tree_leaves, tree_map_only
 from remat.api import remat_backend
+from remat.budget import format_bytes
 from remat.device.memory import main_device
-from remat.eager.ambient import Reading, default_generators, host_generators
-from remat.eager.reach import Reach
-from remat.eager.tables import Contents
-from remat.plan.budget import format_bytes
+from remat.eager.state.ambient import Reading, default_generators, host_generators
+from remat.eager.state.reachable import Reach
+from remat.eager.state.tables import Contents
 from remat.report.measure import measure
 from remat.report.report import Report
 

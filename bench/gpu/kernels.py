@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from bench.harness import seconds
+from remat.cost import estimates
 from remat.device.model import model_of
-from remat.graph import costs, nodes, offload
-from remat.offload.parcel import Parcel
+from remat.graph import nodes
+from remat.offload.storage import Parcel
+from remat.passes import offload
 
 HALF = torch.bfloat16
 KERNELS = {
@@ -44,7 +46,7 @@ def cost_errors():
         graph = make_fx(lambda *given, f=function: f(*given), tracing_mode="fake")(*operands).graph
         run = (n for n in graph.nodes if n.op == "call_function")
         run = (n for n in run if not nodes.is_view(n) and not nodes.is_part(n))
-        predicted = sum(costs.seconds([node], node.all_input_nodes, rates) for node in run)
+        predicted = sum(estimates.seconds([node], node.all_input_nodes, rates) for node in run)
         measured = _median_seconds(lambda f=function, given=operands: f(*given), repeats=10)
         found[name] = {"seconds": measured, "against the model": measured / predicted}
     return found

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from remat.api import explain
+from remat.budget import Bytes, format_bytes, parse_budget
 from remat.cli.models import load
 from remat.errors import BudgetError, RematError
-from remat.plan.budget import Bytes, format_bytes, parse_budget
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _explain(options: argparse.Namespace) -> None:
-    from remat.backend.explain import held_before
+    from remat.dry_run import held_before
 
     started = time.monotonic()
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from remat._torch import autograd, storage_id
-from remat.eager.ambient import Reading
 from remat.eager.offload import Away, Sender
+from remat.eager.state.ambient import Reading
 
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]
 

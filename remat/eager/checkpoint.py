@@ -13,7 +13,7 @@ import torch
 import torch.utils.checkpoint as stock
 
 from remat._torch import autograd
-from remat.eager.evidence import Check
+from remat.eager.determinism import Check
 from remat.eager.offload import HOST, Sender
 from remat.eager.region import Options, Region
 from remat.eager.selective import Selection, selective_contexts
@@ -21,7 +21,7 @@ from remat.eager.switches import local
 from remat.eager.traced import trace_region
 from remat.offload.files import checked_folder
 from remat.policy.answers import PolicyLike, as_policy
-from remat.policy.modules import call_with, owner_of
+from remat.policy.fqn import call_with, owner_of
 from remat.policy.source import user_line
 from remat.versions import check_torch
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from remat._torch import autograd
-from remat.offload.parcel import Arrival, Parcel, bytes_of, can_leave
+from remat.offload.storage import Arrival, Parcel, bytes_of, can_leave
 
 
 class _Tier(enum.Enum):

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from remat._torch import autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
-from remat.eager import ambient
 from remat.eager.cache import Cache
+from remat.eager.determinism import Check, Difference, Evidence
 from remat.eager.direct import Direct
-from remat.eager.evidence import Check, Difference, Evidence
 from remat.eager.modes import Watch
 from remat.eager.offload import Sender
-from remat.eager.state import State, Watched
+from remat.eager.state import ambient
+from remat.eager.state.rewind import State, Watched
 from remat.eager.switches import local, setting
 from remat.eager.tail import Tail
 from remat.errors import CheckpointError

@@ -17,9 +17,9 @@ from remat._torch import (
     is_builtin,
     is_view_op,
 )
-from remat.eager.ambient import Reading, default_generators, generator_knob
 from remat.eager.cache import Cache, Call, Entry, Kept, Offloaded, only
 from remat.eager.modes import Mode
+from remat.eager.state.ambient import Reading, default_generators, generator_knob
 from remat.eager.switches import local
 from remat.policy.answers import (
     OFFLOADS,
@@ -31,7 +31,7 @@ from remat.policy.answers import (
     ask,
     with_name,
 )
-from remat.policy.modules import module_calls, paths_by_identity
+from remat.policy.fqn import module_calls, paths_by_identity
 from remat.policy.naming import name_being_given
 from remat.policy.rules import warn_unmatched
 from remat.policy.safety import cannot_recompute, is_collective, why_op_runs_once

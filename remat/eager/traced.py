@@ -25,7 +25,7 @@ from remat.policy.answers import (
     ask,
     with_name,
 )
-from remat.policy.modules import owner_of, textual_path
+from remat.policy.fqn import owner_of, textual_path
 from remat.policy.naming import NAME_KEY
 from remat.policy.rules import as_constant, from_constant
 

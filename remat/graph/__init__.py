@@ -1,1 +1,1 @@
-"""The FX passes: from a joint graph to a problem, and from a schedule to two graphs."""
+"""Describes a joint graph: its nodes, its two passes, and what the policy said of each op."""

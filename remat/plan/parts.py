@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from remat.plan.allot import Usage
-from remat.plan.forms import Choice, cheapest, least, unbudgeted
+from remat.plan.allocate import Usage
 from remat.plan.problem import Ban, Problem, Schedule
 from remat.plan.search import smallest
+from remat.plan.solve import Choice, cheapest, least, unbudgeted
 
 _RUNGS = 6
 

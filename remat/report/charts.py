@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from remat.plan.budget import format_bytes
+from remat.budget import format_bytes
 from remat.report.records import GraphReport, Point
 
 _WIDTH, _HEIGHT = 560, 270

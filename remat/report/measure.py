@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 
 from remat._torch import allocations, cuda
-from remat.plan.budget import format_bytes
+from remat.budget import format_bytes
 
 
 @dataclass(frozen=True)

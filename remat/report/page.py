@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from remat.plan.budget import format_bytes
+from remat.budget import format_bytes
 from remat.report import table
 from remat.report.charts import curve_chart, memory_chart
 from remat.report.records import EagerReport, GraphReport, Holding, Outlook, Point, StepReport

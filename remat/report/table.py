@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from remat.plan.budget import format_bytes
+from remat.budget import format_bytes
 from remat.report.records import (
     EagerReport,
     GraphReport,

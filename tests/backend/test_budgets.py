@@ -10,8 +10,8 @@ from torch import nn
 
 import remat
 from remat import policies
-from remat.backend.inductor.rounds import Peaks, Rounds
-from remat.plan.budget import Bytes, Least, Share
+from remat.budget import Bytes, Least, Share
+from remat.compile.corrector import Peaks, Rounds
 from tests.support import (
     Stack,
     both_compilers,

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import remat
-from remat.backend.step import ranks
+from remat.runtime import ranks
 
 STEPS = 4
 

@@ -10,11 +10,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import remat
 from remat import ops
 from remat._torch import cuda
+from remat.cost.probe import call_of
+from remat.cost.scratch import scratch_bytes
 from remat.device.allocator import allocator_of
 from remat.device.memory import free_bytes
 from remat.device.model import model_of
-from remat.graph.probe import call_of
-from remat.graph.scratch import scratch_bytes
 from tests.cuda.support import MIB, LanguageModel, Summed, mlp, on_gpu, rows, tokens, train
 from tests.support import both_compilers, needs_cuda
 

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 from remat import AutoCheckpointer, CheckpointConfig, CheckpointStrategy, MemoryStats
-from remat.eager.blocks import find_blocks
+from remat.strategies.blocks import find_blocks
 from tests.support import Block, Stack, ops_run, peak_bytes
 
 

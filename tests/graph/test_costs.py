@@ -11,9 +11,9 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from remat import ops
+from remat.cost import timings
+from remat.cost.flops import flops
 from remat.device import rates
-from remat.graph import timings
-from remat.graph.flops import flops
 from tests.support import Stack, measured_peak
 
 SCHEMA = "(Tensor input) -> Tensor"

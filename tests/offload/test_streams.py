@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from remat.offload import files, host
-from remat.offload.parcel import Parcel
 from remat.offload.pinned import PinnedMemory
+from remat.offload.storage import Parcel
 
 
 class Stream:

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from remat.plan.allot import Allotment, Moment, Span, Trace, Usage
-from remat.plan.forms import unbudgeted
+from remat.plan.allocate import Allotment, Moment, Span, Trace, Usage
 from remat.plan.parts import Lean, ladder, lean, usage_of, within
 from remat.plan.simulate import check
+from remat.plan.solve import unbudgeted
 from tests.plan.problems import random_step
 
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from remat.plan.budget import Bytes, Least, Share, parse_budget
+from remat.budget import Bytes, Least, Share, parse_budget
 
 
 @pytest.mark.parametrize(

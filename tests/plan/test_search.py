@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from remat.plan.cut import min_cut
+from remat.plan.min_cut import min_cut
 from remat.plan.problem import Ban, Op, Problem, Value
 from remat.plan.reorder import reorder
 from remat.plan.search import MAX_EXTRA_FORWARDS, fastest, smallest

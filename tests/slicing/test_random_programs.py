@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from remat.graph import partition
-from remat.plan.forms import least
+from remat.compile import plan
+from remat.plan.solve import least
 from tests.graph.test_random_programs import random_policy
 from tests.support import assert_matches_eager
 
@@ -90,5 +90,5 @@ class Summed(nn.Sequential):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_on_aten(seed, monkeypatch):
-    monkeypatch.setattr(partition, "least", most_sliced)
+    monkeypatch.setattr(plan, "least", most_sliced)
     assert check_program(seed, "aten", dynamic=seed % 4 == 1).sliced

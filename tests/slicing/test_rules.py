@@ -8,13 +8,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from remat import ops
 from remat._torch import aot
-from remat.graph.slicing.axis import FIRST, LAST, LENGTH, Axis, operands_of, shape_of, values_of
-from remat.graph.slicing.loop import Port, bind
-from remat.graph.slicing.rules import (
-    name_of,
-    sliced_arguments,
-    way_through,
-)
+from remat.chunking.axis import FIRST, LAST, LENGTH, Axis, operands_of, shape_of, values_of
+from remat.chunking.loop import Port, bind
+from remat.chunking.rules import name_of, sliced_arguments, way_through
 from remat.ops import Trait
 
 aten, prims = torch.ops.aten, torch.ops.prims

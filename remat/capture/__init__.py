@@ -1,0 +1,1 @@
+"""Prepares one of Dynamo's graphs for tracing, and asks the policy about each of its ops."""

@@ -1,0 +1,182 @@
+"""Puts each op of a Dynamo graph to the policies, as eager PyTorch would dispatch it.
+
+This runs before tracing, so that policies see ops before they are decomposed, and so that their
+answers can be part of the cache key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from remat._torch import (
+    SAC_IGNORED_OPS,
+    HigherOrderOperator,
+    TorchDispatchMode,
+    dynamo,
+    is_view_op,
+    storage_id,
+    tree_leaves,
+)
+from remat.capture.fqn import Paths
+from remat.capture.masks import drop_causal_masks
+from remat.capture.regions import Region, dissolve_regions
+from remat.capture.remap import Placement
+from remat.graph.annotations import SITE_KEY, Origin, Site, source_line
+from remat.graph.nodes import subgraphs
+from remat.policy.answers import (
+    CheckpointPolicy,
+    Policy,
+    SelectiveCheckpointContext,
+    ask,
+    with_name,
+)
+from remat.policy.naming import NAME_KEY
+from remat.policy.rules import warn_unmatched
+
+# These only wrap ordinary code, whose ops the policy sees as it does eagerly.
+_TRANSPARENT = {
+    "autograd_function_apply",
+    "tag_activation_checkpoint",
+    "wrap",
+    "wrap_with_autocast",
+    "wrap_with_set_grad_enabled",
+}
+
+
+class Survey:
+    """Prepares a graph in place, and makes a site for each node, whose number the node carries."""
+
+    def __init__(
+        self,
+        gm: fx.GraphModule,
+        inputs: Sequence[Any],
+        policy: Policy | None,
+        model: nn.Module | None,
+        *,
+        draws_as_eager: bool,
+    ) -> None:
+        self._gm, self._policy = gm, policy
+        self._regions, self._paths = dissolve_regions(gm), Paths(model)
+        self.may_need_gradients = _may_need_gradients(gm)
+        if self.may_need_gradients:
+            drop_causal_masks(gm, keeps_draws=draws_as_eager)
+        self._origins: dict[fx.Node, Origin] = {}
+        for node in gm.graph.nodes:
+            around = self._regions.get(node, ())
+            _tag(node, len(self._origins))
+            self._origins[node] = Origin(
+                module=self._paths.of(node),
+                source=source_line(node),
+                region=around[0].number if around else None,
+                answer=CheckpointPolicy.PREFER_RECOMPUTE if around else None,
+                folder=next((r.folder for r in reversed(around) if r.folder is not None), None),
+            )
+        regional = (region.policy for around in self._regions.values() for region in around)
+        policies = dict.fromkeys((policy, *regional) if self.may_need_gradients else ())
+        self._policies = [each for each in policies if each is not None]
+        self._is_whole = not dynamo.ends_in_graph_break(gm)
+        with dynamo.scratch_fake_mode() as fake:
+            asked = dynamo.concrete_inputs(gm, inputs) if self._policies else ()
+            self._inputs = [fake(value) for value in asked]
+
+    def sites(self, placement: Placement) -> list[Site]:
+        """With the policies' answers for a call at this place in the model."""
+        sites = {node: Site(origin, []) for node, origin in self._origins.items()}
+        if self._policies:
+            with dynamo.scratch_fake_mode() as fake:
+                surveyor = _Surveyor(
+                    self._gm, sites, self._regions, self._paths, self._policy, placement
+                )
+                surveyor.run(*map(fake, self._inputs))
+        for each in self._policies if self._is_whole else ():
+            warn_unmatched(each, self._paths.known() if each is self._policy else ())
+        return list(sites.values())
+
+
+def _may_need_gradients(gm: fx.GraphModule) -> bool:
+    made = (n.meta.get("example_value") for n in gm.graph.nodes if n.op.startswith("call_"))
+    return any(getattr(value, "requires_grad", False) for value in tree_leaves(list(made)))
+
+
+def _tag(node: fx.Node, site: int) -> None:
+    node.meta["custom"] = {**node.meta.get("custom", {}), SITE_KEY: site}
+    for body in subgraphs(node):
+        for inner in body.nodes:
+            _tag(inner, site)
+
+
+class _Surveyor(fx.Interpreter):
+    def __init__(
+        self,
+        gm: fx.GraphModule,
+        sites: dict[fx.Node, Site],
+        regions: dict[fx.Node, tuple[Region, ...]],
+        paths: Paths,
+        policy: Policy | None,
+        placement: Placement,
+    ) -> None:
+        super().__init__(gm)
+        self.extra_traceback = False
+        self._sites, self._regions, self._paths, self._policy = sites, regions, paths, policy
+        self._placement = placement
+        # The op that last wrote each storage. Holding the tensor keeps its id from being reused.
+        self._writers: dict[int | None, tuple[Site, int, torch.Tensor]] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        if (number := dynamo.traced_number(n)) is not None:
+            return number
+        if isinstance(n.target, HigherOrderOperator) and n.target.name() not in _TRANSPARENT:
+            result = super().run_node(n)
+            self._see(n, n.target, *self.fetch_args_kwargs_from_env(n), result)
+            return result
+        with _Recorder() as recorder:
+            result = super().run_node(n)
+        for call in recorder.calls:
+            self._see(n, *call)
+        return result
+
+    def _see(self, node: fx.Node, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        site = self._sites[node]
+        name = node.meta["custom"].get(NAME_KEY)
+        askable = [
+            (region.policy, self._paths.within(node, region.depth, region.owner_type))
+            for region in reversed(self._regions.get(node, ()))
+        ]
+        answer = None
+        for policy, module in (*askable, (self._policy, self._placement.path(site.origin.module))):
+            if policy is not None and answer is None:
+                ctx = SelectiveCheckpointContext(
+                    is_recompute=False, op_output=result, name=name, module=module
+                )
+                with torch.no_grad():
+                    answer = ask(policy, ctx, op, args, kwargs)
+        site.ops.append(replace(site.origin, op=str(op), answer=answer or site.origin.answer))
+
+        for tensor in tree_leaves(result):
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            if not is_view_op(op):
+                self._writers[storage_id(tensor)] = site, len(site.ops) - 1, tensor
+            elif name is not None and storage_id(tensor) in self._writers:
+                writer, index, _ = self._writers[storage_id(tensor)]
+                made = writer.ops[index]
+                writer.ops[index] = replace(made, name=name, answer=with_name(made.answer, answer))
+
+
+class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, Any, Any, Any]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in SAC_IGNORED_OPS:
+            self.calls.append((func, args, kwargs or {}, result))
+        return result

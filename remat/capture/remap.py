@@ -1,0 +1,72 @@
+"""Where in the model a call of a graph takes place. Blocks that are alike share one graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from remat.policy.fqn import calling_modules, paths_by_identity
+
+_REMEMBERED = 4096
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How the paths of this call differ from those of the call that was traced."""
+
+    moves: tuple[tuple[str, str], ...] = ()  # from one prefix to another, longest first
+
+    def path(self, traced: str) -> str:
+        for old, new in self.moves:
+            if not old or f"{traced}.".startswith(f"{old}."):
+                return ".".join(filter(None, (new, traced[len(old) :].lstrip("."))))
+        return traced
+
+
+class Placements:
+    """Tells calls apart by their weights and buffers, or else by the calling module."""
+
+    def __init__(self, model: nn.Module, inputs: Sequence[Any]) -> None:
+        self._model = model
+        names = _names(model)
+        self._positions = [i for i, value in enumerate(inputs) if id(value) in names]
+        self._traced = [names.get(identity, "") for identity in self._identities(inputs)]
+        self._known: dict[tuple[int, ...], Placement] = {}
+
+    def of(self, args: Sequence[Any]) -> Placement:
+        identities = self._identities(args)
+        if identities not in self._known:
+            if len(self._known) == _REMEMBERED:
+                self._known.clear()
+            names = _names(self._model)
+            pairs = zip(self._traced, map(names.get, identities), strict=True)
+            moves = {_move(old, new) for old, new in pairs if new is not None and new != old}
+            self._known[identities] = Placement(tuple(sorted(moves, key=lambda m: (-len(m[0]), m))))
+        return self._known[identities]
+
+    def _identities(self, args: Sequence[Any]) -> tuple[int, ...]:
+        if self._positions:
+            return tuple(id(args[position]) for position in self._positions)
+        return (id(next(iter(calling_modules()), None)),)
+
+
+def _names(model: nn.Module) -> dict[int, str]:
+    paths = paths_by_identity(model)
+    names = dict(paths)
+    for module in model.modules():
+        owned = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+        for name, tensor in owned:
+            names.setdefault(id(tensor), f"{paths[id(module)]}.{name}".lstrip("."))
+    return names
+
+
+def _move(old: str, new: str) -> tuple[str, str]:
+    """`h.0.mlp.weight` and `h.3.mlp.weight` give `h.0` and `h.3`."""
+    first, second = old.split("."), new.split(".")
+    while first and second and first[-1] == second[-1]:
+        del first[-1], second[-1]
+    return ".".join(first), ".".join(second)

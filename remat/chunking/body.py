@@ -1,0 +1,105 @@
+"""One slice of a loop as a graph of its own, to be costed or compiled."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from remat._torch import aot, storage_id, tree_map, tree_map_only
+from remat.chunking.loop import HALF_PRECISION_BLOCKS, Loop, Ref, Values
+from remat.chunking.sizes import node_for
+from remat.cost.scratch import scratch_bytes
+from remat.device.model import DeviceModel
+from remat.graph import nodes
+from remat.passes.lower import Scratch
+
+aten = torch.ops.aten
+
+
+def trace_body(loop: Loop, values: Values) -> fx.GraphModule:
+    """Under a fake mode. The graph takes those `values` that are symbolic, and then the operands."""
+    graph = fx.Graph()
+    symbols = {
+        symbol: _input(graph, symbol.name, value)
+        for symbol, value in values.items()
+        if isinstance(value, torch.SymInt)
+    }
+    fixed = {s: sympy.Integer(value) for s, value in values.items() if s not in symbols}
+    made = []
+    for number, port in enumerate(loop.operands):
+        view = port.cut(port.empty(values), 0, values)
+        like = view.new_empty_strided(view.shape, view.stride())
+        made.append(_input(graph, f"operand_{number}", like))
+
+    @functools.cache
+    def size(expr: sympy.Expr) -> fx.Node | int:
+        return node_for(expr.xreplace(fixed), symbols, graph)
+
+    def resolve(leaf: Any) -> Any:
+        if isinstance(leaf, Ref):
+            return made[leaf.number]
+        return size(leaf) if isinstance(leaf, sympy.Expr) else leaf
+
+    for instruction in loop.body:
+        op, (args, kwargs) = instruction.op, tree_map(resolve, instruction.arguments)
+        write = _MAY_COPY.get(op)
+        made.append(write(graph, *args) if write else call(graph, op, *args, **kwargs))
+    graph.output([made[ref.number] for ref in loop.outputs])
+    return aot.LazyGraphModule({}, graph)
+
+
+def products(loop: Loop, body: fx.Graph) -> Iterator[fx.Node]:
+    """Under the body's fake mode: the matmuls that the loop runs itself, to add up its sums."""
+    parts, apart = iter(body.output_node().args[0]), fx.Graph()  # type: ignore[arg-type]
+    for result in loop.results:
+        factors = [_input(apart, "factor", next(parts).meta["val"]) for _ in result.parts]  # type: ignore[union-attr]
+        if len(factors) == 2:
+            yield call(
+                apart, aten.mm.default if len(result.shape) == 2 else aten.bmm.default, *factors
+            )
+
+
+def product_bytes(product: fx.Node, model: DeviceModel, scratch: Scratch = scratch_bytes) -> int:
+    """What adding a product to its total takes: in half precision, a block of it and a float copy."""
+    value = product.meta["val"]
+    rows = aot.concrete(value.shape[-2])
+    block = nodes.nbytes(product) // max(rows, 1) * -(-rows // HALF_PRECISION_BLOCKS)
+    blocks = (block, 2 * block) if value.element_size() < 4 else ()
+    return scratch(product, model) + sum(map(model.allocator.bound, blocks))
+
+
+def call(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Under a fake mode: a new node, with its value."""
+    node = graph.call_function(op, args, kwargs)
+    args, kwargs = tree_map_only(fx.Node, lambda arg: arg.meta["val"], (args, kwargs))
+    node.meta["val"] = op(*args, **kwargs)
+    return node
+
+
+def _input(graph: fx.Graph, name: str, value: Any) -> fx.Node:
+    node = graph.placeholder(name)
+    node.meta["val"] = value
+    return node
+
+
+def _reshape(graph: fx.Graph, source: fx.Node, size: list[Any]) -> fx.Node:
+    """What was a view of the whole may be a copy of a slice."""
+    value = source.meta["val"]
+    reshaped = value.reshape(tree_map_only(fx.Node, lambda arg: arg.meta["val"], list(size)))
+    if storage_id(reshaped) != storage_id(value):
+        source = _contiguous(graph, source)
+    return call(graph, aten.view.default, source, size)
+
+
+def _contiguous(graph: fx.Graph, source: fx.Node) -> fx.Node:
+    if source.meta["val"].is_contiguous():
+        return source
+    return call(graph, aten.clone.default, source, memory_format=torch.contiguous_format)
+
+
+_MAY_COPY: dict[Any, Any] = {aten.reshape.default: _reshape, aten.contiguous.default: _contiguous}

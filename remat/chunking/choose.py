@@ -1,0 +1,149 @@
+"""Which runs there are to slice, widest first, and along which axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from remat._torch import OpOverload, aot
+from remat.chunking.axis import Axis, operands_of, shape_of
+from remat.chunking.decompose import decompose
+from remat.chunking.linear import take_gradients_early
+from remat.chunking.regions import Run, Stage, is_free, op_of, results_of
+from remat.chunking.rewrite import rewrite
+from remat.chunking.rewriter import Draft
+from remat.cost.estimates import flops
+from remat.graph import nodes
+from remat.graph.joint import Step
+from remat.plan.problem import Ban
+from remat.policy.answers import CheckpointPolicy
+
+_MAX_FORMS, _MAX_WIDTHS = 4, 8
+_NEIGHBOURS = 64  # wide tensors around a seed whose shapes suggest axes
+_FINE_ENOUGH = 64  # slices
+_MAX_RUNS, _MAX_FLOPS = 4, 1.7  # times those of the run unsliced
+
+
+def drafts(step: Step, loop_op: OpOverload, least_bytes: int) -> Iterator[Draft]:
+    """The step with its widest tensors sliced, then with the next widest as well, and so on."""
+    draft, made = Draft(step), 0
+    widths = {nodes.numel(seed) for seed in _seeds(step) if nodes.nbytes(seed) >= least_bytes}
+    for width in sorted(widths, reverse=True)[:_MAX_WIDTHS]:
+        found = False
+        for run in _runs(draft, width):
+            rewrite(run, loop_op, takes_gradients=take_gradients_early(run))
+            found = True
+        if found:
+            yield draft
+            made += 1
+        if made == _MAX_FORMS:
+            return
+
+
+def can_slice(step: Step, width: int) -> bool:
+    """Whether some tensor of this many elements could be kept from existing whole."""
+    return next(_runs(Draft(step), width), None) is not None
+
+
+def _seeds(step: Step) -> list[fx.Node]:
+    returned = set(map(nodes.base_of, step.graph.output_node().all_input_nodes))
+    return [
+        node
+        for node in step.graph.nodes
+        if node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor)
+        if node not in returned and not is_free(op_of(node)) and not nodes.is_loop(op_of(node))
+    ]
+
+
+def _runs(draft: Draft, width: int) -> Iterator[Run]:
+    """The caller may rewrite each before it takes the next."""
+    if not any(nodes.numel(seed) == width for seed in _seeds(draft.step)):
+        return
+    decompose(draft, width // 2)
+    tried: set[fx.Node] = set()
+    for seed in [seed for seed in _seeds(draft.step) if nodes.numel(seed) == width]:
+        if not seed.users or op_of(seed) in tried:
+            continue
+        options = list(_options(draft, seed))
+        useful = [option for option in options if option.hides(width)]
+        best = min(useful, key=lambda option: option.rank(nodes.nbytes(seed)), default=None)
+        for option in [best] if best else options:
+            tried.update(option.run.ways)
+        if best:
+            yield best.run
+
+
+@dataclass(frozen=True)
+class _Option:
+    run: Run
+    stages: list[Stage]
+    length: int
+
+    def hides(self, width: int) -> bool:
+        """Whether it spares a widest tensor, and can do as the policy demands."""
+        whole = {tensor for stage in self.stages for tensor in stage.results}
+        made = {t for op in self.run.ways if not is_free(op) for t in results_of(op)}
+        spares = any(nodes.numel(tensor) >= width for tensor in made - whole)
+        return spares and self._is_frugal() and all(map(self._obeys, self.stages))
+
+    def _is_frugal(self) -> bool:
+        """Where a residual stream is wide, each layer's loop would compute all layers before it."""
+        ops = [op for stage in self.stages for op in stage.ops]
+        repeats_little = len(ops) <= _MAX_RUNS * len(set(ops))
+        return repeats_little and sum(map(flops, ops)) <= _MAX_FLOPS * sum(map(flops, set(ops)))
+
+    def _obeys(self, stage: Stage) -> bool:
+        step = self.run.draft.step
+        answers = (step.origins[tensor].answer for tensor in stage.results)
+        runs_once = any(step.repeat_ban(op) is Ban.HARD for op in stage.ops)
+        has_length = any(axis for _, axis in stage.operands) or any(
+            map(self.run.axis_of, stage.results)
+        )
+        return has_length and not (runs_once and CheckpointPolicy.MUST_RECOMPUTE in answers)
+
+    def rank(self, seed_bytes: int) -> tuple[int, int, int]:
+        """By rough memory, then by loops, then by the bytes that each slice moves again."""
+        taken = {nodes.base_of(tensor) for stage in self.stages for tensor, _ in stage.operands}
+        results = {tensor for stage in self.stages for tensor in stage.results}
+        whole = sum(nodes.nbytes(node) for node in taken | results if node.op != "placeholder")
+        inside = max(sum(nodes.nbytes(op) for op in s.ops if not is_free(op)) for s in self.stages)
+        memory = whole + inside // 2 // min(self.length, _FINE_ENOUGH)
+        again = [t for stage in self.stages for t, axis in stage.operands if axis is None]
+        again += [tensor for tensor in results if self.run.axis_of(tensor) is None]
+        return 8 * memory // seed_bytes, len(self.stages), sum(map(nodes.nbytes, again))
+
+
+def _options(draft: Draft, seed: fx.Node) -> Iterator[_Option]:
+    """A tensor of just half the size counts as wide in one try and not in the other, as a gate may."""
+    half = nodes.numel(seed) // 2
+    around = _wide_around(seed, half)
+    has_halves = any(nodes.numel(tensor) == half for tensor in around)
+    for width in (half + 1, half) if has_halves else (half + 1,):
+        runs: list[Run] = []
+        for tensor in {
+            shape_of(t): t for t in reversed(around) if nodes.numel(t) >= width
+        }.values():
+            for dim, size in enumerate(tensor.meta["val"].shape):
+                length, axis = aot.concrete(size), Axis(dim)
+                if length < 2 or any(run.axis_of(tensor) == axis for run in runs):
+                    continue
+                runs.append(run := Run(draft, tensor, axis, width))
+                if op_of(seed) in run.ways and 4 * (run.margin + 1) <= max(length, 4):
+                    yield _Option(run, run.stages()[0], length)
+
+
+def _wide_around(seed: fx.Node, width: int) -> list[fx.Node]:
+    found = [seed]
+    for tensor in found:
+        made = (t for user in tensor.users if user.op != "output" for t in results_of(user))
+        for other in (*operands_of(op_of(tensor)), *made):
+            is_made = other.op == "call_function" and isinstance(
+                other.meta.get("val"), torch.Tensor
+            )
+            is_new = other not in found and len(found) < _NEIGHBOURS
+            if is_made and is_new and nodes.numel(other) >= width:
+                found.append(other)
+    return found

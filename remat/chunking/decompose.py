@@ -1,0 +1,98 @@
+"""Opens up ops that hide a sum or a per-row lookup, so that the rules can see it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat._torch import aot
+from remat.chunking.axis import operands_of, shape_of, values_of
+from remat.chunking.regions import index_of, results_of
+from remat.chunking.rewriter import Draft
+from remat.chunking.rules import name_of
+from remat.graph import nodes
+from remat.ops import Trait, ops_with
+
+aten = torch.ops.aten
+
+
+def _mean(x: torch.Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    dims = dim or list(range(x.dim()))
+    result = dtype or x.dtype
+    total = torch.promote_types(result, torch.float32)
+    mean = aten.sum.dim_IntList(x, dims, keepdim, dtype=total) / math.prod(x.shape[d] for d in dims)
+    return mean if total == result else torch.ops.prims.convert_element_type(mean, result)
+
+
+def _columns(x: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
+    return torch.where(indices[1] < 0, indices[1] + x.shape[1], indices[1]).unsqueeze(1)
+
+
+def _pick(x: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
+    return x.gather(1, _columns(x, indices)).squeeze(1)
+
+
+def _put(x: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool = False) -> Any:
+    scatter = x.scatter_add if accumulate else x.scatter
+    return scatter(1, _columns(x, indices), values.expand(x.shape[0]).unsqueeze(1))
+
+
+_PIECES: dict[Any, Any] = aot.get_decompositions(ops_with(Trait.LOSS)) | {
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+}
+_PER_ROW = {aten.index.Tensor: _pick, aten.index_put.default: _put}
+
+
+def decompose(draft: Draft, width: int) -> None:
+    """Of the ops that read a tensor of at least `width` elements."""
+    for node in list(draft.graph.nodes):
+        is_lookup = node.target in _PER_ROW and _takes_one_per_row(node)
+        function = _PER_ROW[node.target] if is_lookup else _PIECES.get(node.target)
+        if function and max(map(nodes.numel, operands_of(node))) >= width and draft.may_slice(node):
+            _replace(draft, node, function)
+    draft.detach_sizes()
+
+
+def _takes_one_per_row(node: fx.Node) -> bool:
+    """As in `x[torch.arange(len(x)), columns]`."""
+    table, indices = shape_of(node.args[0]), aot.argument(node, "indices")
+    if len(table) != 2 or [shape_of(index) for index in indices] != [table[:1]] * 2:
+        return False
+    rows, columns = indices
+    counts = name_of(rows) in ("arange", "iota") and columns.meta["val"].dtype is torch.int64
+    return counts and not aot.argument(rows, "start") and aot.argument(rows, "step") in (None, 1)
+
+
+def _replace(draft: Draft, node: fx.Node, function: Any) -> None:
+    inputs = node.all_input_nodes
+
+    def run(*values: Any) -> Any:
+        given = dict(zip(inputs, values, strict=True))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
+        result = function(*args, **kwargs)
+        return list(result) if isinstance(result, tuple) else [result]
+
+    with draft.faking():
+        pieces = aot.make_fx(run, _PIECES)(*(arg.meta["val"] for arg in inputs)).graph
+    pieces.eliminate_dead_code()
+    made: Any = pieces.output_node().args[0]
+    if [_layout(each.meta["val"]) for each in made] != list(map(_layout, values_of(node))):
+        return
+    copies = dict(zip(pieces.find_nodes(op="placeholder"), inputs, strict=True))
+    with draft.graph.inserting_before(node):
+        made = draft.graph.graph_copy(pieces, copies)
+    added = [copy for copy in copies.values() if copy not in inputs]
+    for copy in added:
+        copy.meta["stack_trace"] = node.meta.get("stack_trace")
+        draft.adopt(copy, draft.step.origins[node], backward=node not in draft.step.forward)
+    for result in results_of(node):
+        result.replace_all_uses_with(made[index_of(result)])
+    draft.erase_unused([*added, node])
+
+
+def _layout(tensor: torch.Tensor) -> Any:
+    return tensor.dtype, [aot.expression(stride) for stride in tensor.stride()]

@@ -1,0 +1,111 @@
+"""Takes a run's gradients during forward, where they are a scalar tangent times something known then."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat._torch import aot
+from remat.chunking.regions import Run
+from remat.chunking.rules import name_of
+from remat.cost.flops import is_heavy
+from remat.graph import nodes
+from remat.graph.annotations import Origin
+from remat.ops import Trait, has, info
+
+aten = torch.ops.aten
+
+
+def take_gradients_early(run: Run) -> bool:
+    """Move the run's backward to the end of forward, with a tangent of one, if that gives the same.
+
+    Backward then only scales the results. Returns whether it was done.
+    """
+    draft, step = run.draft, run.draft.step
+    moved = _ancestors_in_backward(run)
+    tangents = [node for node in moved if node.op == "placeholder"]
+    if len(tangents) != 1 or not aot.is_tangent(tangents[0]) or tangents[0].meta["val"].dim():
+        return False
+    tangent, ops = tangents[0], sorted(moved - {*tangents})
+    scaled = moved & step.needs_tangent
+    if any(map(draft.keeps_its_turn, ops)) or not all(_is_linear(n, scaled) for n in scaled):
+        return False
+
+    boundary = next(n for n in draft.graph.nodes if n not in step.forward and n.op != "placeholder")
+    with draft.graph.inserting_before(boundary):
+        value = tangent.meta["val"]
+        like = {"dtype": value.dtype, "device": value.device}
+        one = draft.call(aten.full.default, [], 1, origin=Origin(), backward=False, **like)
+    tangent.replace_all_uses_with(one, lambda user: user in moved)
+    last = one
+    for node in ops:
+        if node in scaled and not moved.issuperset(node.users):
+            _scale(run, node, tangent, moved)
+        if last.next is not node:
+            last.append(node)
+        last = node
+    step.forward.update(ops)
+    step.needs_tangent.difference_update(ops)
+    return True
+
+
+def _ancestors_in_backward(run: Run) -> set[fx.Node]:
+    """Empty if they include heavy work outside the run, as they do for any but the last."""
+    forward = run.draft.step.forward
+    found: set[fx.Node] = set()
+    pending = list(run.escaping())
+    while pending:
+        node = pending.pop()
+        if node in found or node in forward:
+            continue
+        if node not in run.ways and (is_heavy(node) or nodes.is_loop(node)):
+            return set()
+        found.add(node)
+        pending += [*node.all_input_nodes, *nodes.parts(node)]
+    return found
+
+
+def _scale(run: Run, node: fx.Node, tangent: fx.Node, moved: set[fx.Node]) -> None:
+    draft = run.draft
+    with draft.graph.inserting_after(node):
+        origin = draft.step.origins[node]
+        product = draft.call(aten.mul.Tensor, node, tangent, origin=origin, backward=True)
+    node.replace_all_uses_with(product, lambda user: user not in moved and user is not product)
+
+
+def _is_linear(node: fx.Node, scaled: set[fx.Node]) -> bool:
+    """In the tangent. float16 never counts, since its gradients may underflow unless they are scaled."""
+    dtypes = {tensor.dtype for tensor in nodes.tensors(node)}
+    if not dtypes <= {torch.bfloat16, torch.float32, torch.float64}:
+        return False
+    name = name_of(node)
+    if node.op == "placeholder" or nodes.is_part(node) or _is_zero(node):
+        return True
+    if node.target is aten.view.dtype or {"rounding_mode", "reduce"} & node.kwargs.keys():
+        return False
+    if name == "cat":
+        return all(arg in scaled or _is_zero(arg) for arg in node.args[0])  # type: ignore[union-attr]
+    is_derivative = name.endswith(("_backward", "_backward_data"))
+    terms = ((0,),) if is_derivative or nodes.is_view(node) else info(node.target).terms
+    varying = {i for i, arg in enumerate(node.args) if isinstance(arg, fx.Node) and arg in scaled}
+    for term in terms:
+        given = [node.args[i] for i in term if i < len(node.args)]
+        if len(varying.intersection(term)) != 1 and not all(map(_is_zero, given)):
+            return False
+    accounted = {node.args[i] for term in terms for i in varying.intersection(term)}
+    extra = varying.difference(*terms)
+    return bool(terms) and not extra and accounted == scaled.intersection(node.all_input_nodes)
+
+
+def _is_zero(value: Any) -> bool:
+    while isinstance(value, fx.Node) and (nodes.is_view(value) or has(value.target, Trait.COPY)):
+        value = nodes.first_input(value)
+    if not isinstance(value, fx.Node):
+        return value == 0
+    if name_of(value) == "scalar_tensor":
+        return _is_zero(value.args[0])
+    if has(value.target, Trait.CONSTANT):
+        return aot.argument(value, "fill_value") == 0
+    return has(value.target, Trait.ZEROS)

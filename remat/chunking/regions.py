@@ -1,0 +1,231 @@
+"""Finds the run of ops around a wide tensor, and divides it into loops.
+
+A wide tensor is never stored. Each loop that needs it computes its slices again, from narrow ones.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from torch import fx
+
+from remat.chunking.axis import Axis, operands_of
+from remat.chunking.rewriter import Draft
+from remat.chunking.rules import Way, name_of, way_through
+from remat.graph import nodes
+from remat.ops import Trait, has
+from remat.plan.problem import Ban
+
+Operand = tuple[fx.Node, Axis | None]
+
+
+def op_of(tensor: fx.Node) -> fx.Node:
+    return nodes.first_input(tensor) if tensor.target is operator.getitem else tensor
+
+
+def index_of(tensor: fx.Node) -> int:
+    return tensor.args[1] if tensor.target is operator.getitem else 0  # type: ignore[return-value]
+
+
+def results_of(op: fx.Node) -> list[fx.Node]:
+    return list(op.users) if nodes.is_tuple(op) else [op]
+
+
+def is_free(op: fx.Node) -> bool:
+    """A view or a constant, which is copied into each loop that reads it."""
+    return nodes.is_view(op) or has(op.target, Trait.FILL)
+
+
+@dataclass
+class Stage:
+    """The ops of one loop."""
+
+    backward: bool
+    level: int  # how many loops of its pass come before it
+    results: list[fx.Node]
+    ops: list[fx.Node] = field(default_factory=list)
+    operands: dict[Operand, None] = field(default_factory=dict)
+
+
+class Run:
+    """The ops that one axis leads to from `seed`, through tensors of at least `width` elements."""
+
+    def __init__(self, draft: Draft, seed: fx.Node, axis: Axis, width: int) -> None:
+        self.draft, self.width = draft, width
+        self.ways: dict[fx.Node, Way] = {}
+        self._pending, seen = [(seed, axis)], set()
+        while self._pending:
+            tensor, axis = self._pending.pop()
+            if tensor not in seen:
+                seen.add(tensor)
+                op = op_of(tensor)
+                self._admit(op, len(operands_of(op)) + index_of(tensor), axis)
+                if op in self.ways and not is_free(op):
+                    self._admit_readers(tensor)
+        self._start_at_zero()
+
+    @property
+    def _axes(self) -> list[Axis]:
+        return [axis for way in self.ways.values() for axis in way.operands + way.results if axis]
+
+    @property
+    def margin(self) -> int:
+        return max((axis.skip + axis.trim for axis in self._axes), default=0)
+
+    def is_wide(self, tensor: fx.Node) -> bool:
+        return max(nodes.numel(tensor), nodes.numel(nodes.base_of(tensor))) >= self.width
+
+    def axis_of(self, tensor: fx.Node) -> Axis | None:
+        way = self.ways.get(op_of(tensor))
+        return way.results[index_of(tensor)] if way else None
+
+    def is_inner(self, tensor: fx.Node, wanted: Axis | None) -> bool:
+        """Whether a reader can take the tensor slice by slice, as it is made."""
+        return wanted is not None and self.axis_of(tensor) == wanted
+
+    def operands(self, op: fx.Node) -> Iterator[Operand]:
+        return zip(operands_of(op), self.ways[op].operands, strict=True)
+
+    def span(self, *, backward: bool) -> list[fx.Node]:
+        """All nodes of a pass from the run's first op to its last."""
+        forward = self.draft.step.forward
+        ops = [op for op in self.ways if not is_free(op) and (op not in forward) == backward]
+        found = [min(ops)] if ops else []
+        last = max(ops, default=None)
+        while found and found[-1] is not last:
+            found.append(found[-1].next)
+        return found
+
+    def escaping(self) -> dict[fx.Node, None]:
+        """The tensors that something reads whole."""
+        made = (tensor for op in self.ways if not is_free(op) for tensor in results_of(op))
+        return dict.fromkeys(filter(self._escapes, made))
+
+    def stages(self) -> tuple[list[Stage], dict[fx.Node, int]]:
+        """The loops, last first, and how many loops of its pass each node in a `span` has to follow."""
+        homes: dict[fx.Node, tuple[bool, int]] = {}
+        follows: dict[fx.Node, int] = {}
+        for backward in (False, True):
+            span = self.span(backward=backward)
+            self._admit_between(span)
+            self._start_at_zero()
+            levels, own = self._levels(span)
+            follows |= own
+            homes |= {
+                op: (backward, levels[op]) for op in span if op in self.ways and not is_free(op)
+            }
+        whole, stages = self.escaping() | self._compared(homes), []
+        for home in sorted(set(homes.values()), reverse=True):
+            if results := sorted(tensor for tensor in whole if homes[op_of(tensor)] == home):
+                stages.append(Stage(*home, results))
+                self._fill(stages[-1], homes, whole)
+        return stages, follows
+
+    def _start_at_zero(self) -> None:
+        """Positions are counted from the seed's, and other tensors may have more at either end."""
+        skip = min((axis.skip for axis in self._axes), default=0)
+        trim = min((axis.trim for axis in self._axes), default=0)
+
+        def shifted(axes: tuple[Axis | None, ...]) -> tuple[Axis | None, ...]:
+            return tuple(a and replace(a, skip=a.skip - skip, trim=a.trim - trim) for a in axes)
+
+        self.ways = {
+            op: Way(shifted(w.operands), shifted(w.results)) for op, w in self.ways.items()
+        }
+
+    def _admit(self, op: fx.Node, place: int, axis: Axis) -> None:
+        if op in self.ways or not self.draft.may_slice(op):
+            return
+        if (way := way_through(op, place, axis)) is not None:
+            self.ways[op] = way
+            tensors = [*self.operands(op), *((t, self.axis_of(t)) for t in results_of(op))]
+            self._pending += [(t, along) for t, along in tensors if along and self.is_wide(t)]
+
+    def _admit_readers(self, tensor: fx.Node) -> None:
+        axis = self.axis_of(tensor)
+        for user in tensor.users if axis else ():
+            self._admit(user, operands_of(user).index(tensor), axis)  # type: ignore[arg-type]
+            if user in self.ways and nodes.is_view(user):
+                for view in results_of(user):
+                    self._admit_readers(view)
+
+    def _admit_between(self, span: list[fx.Node]) -> None:
+        """Narrow ops that lead from the run back into it, like a softmax's logarithm."""
+        leads_in: set[fx.Node] = set()
+        for node in reversed(span):
+            if node in self.ways or node in leads_in:
+                leads_in.update(node.all_input_nodes)
+        for node in span:
+            for place, operand in enumerate(operands_of(node) if node in leads_in else ()):
+                if axis := self.axis_of(operand):
+                    self._admit(node, place, axis)
+
+    def _escapes(self, tensor: fx.Node) -> bool:
+        return any(
+            user not in self.ways
+            or any(t is tensor and not self.is_inner(t, axis) for t, axis in self.operands(user))
+            or (nodes.is_view(user) and any(map(self._escapes, results_of(user))))
+            for user in tensor.users
+        )
+
+    def _compared(self, homes: dict[fx.Node, tuple[bool, int]]) -> dict[fx.Node, None]:
+        """What a later loop tests for equality, as `amax`'s backward does to find the maximum.
+
+        Other slices may round differently, so it cannot be computed again.
+        """
+        tests = (op for op in homes if name_of(op) in ("eq", "ne") and len(operands_of(op)) == 2)
+        return {
+            tensor: None
+            for op in tests
+            for tensor in map(nodes.base_of, operands_of(op))
+            if tensor.meta["val"].is_floating_point()
+            if homes.get(op_of(tensor), homes[op]) != homes[op]
+        }
+
+    def _levels(self, span: list[fx.Node]) -> tuple[dict[fx.Node, int], dict[fx.Node, int]]:
+        """The first loop that can compute each op, and the number after which each node is whole."""
+        levels: dict[fx.Node, int] = {}
+        follows: dict[fx.Node, int] = {}
+        in_order = 0
+        for node in span:
+            follows[node] = max((follows.get(arg, 0) for arg in node.all_input_nodes), default=0)
+            if node in self.ways:
+                waits = (
+                    levels.get(op_of(tensor), 0)
+                    if self.is_inner(tensor, axis)
+                    else follows.get(tensor, 0)
+                    for tensor, axis in self.operands(node)
+                )
+                levels[node] = max(waits, default=0)
+                if not is_free(node):
+                    follows[node] = levels[node] + 1
+            elif self.draft.keeps_its_turn(node):
+                follows[node] = in_order = max(follows[node], in_order)
+        return levels, follows
+
+    def _fill(
+        self, stage: Stage, homes: dict[fx.Node, tuple[bool, int]], whole: dict[fx.Node, None]
+    ) -> None:
+        """Gather what the stage's results need. What it takes from earlier stages becomes `whole`."""
+
+        def belongs(tensor: fx.Node) -> bool:
+            op = op_of(tensor)
+            if is_free(op) or homes[op] == (stage.backward, stage.level):
+                return True
+            may_repeat = self.draft.step.repeat_ban(op) is not Ban.HARD
+            return may_repeat and self.is_wide(tensor) and tensor not in whole
+
+        ops = dict.fromkeys(map(op_of, stage.results))
+        pending = list(ops)
+        while pending:
+            for tensor, axis in self.operands(pending.pop()):
+                if not (self.is_inner(tensor, axis) and belongs(tensor)):
+                    stage.operands[tensor, axis] = None
+                    if op_of(tensor) in homes:
+                        whole[tensor] = None
+                elif op_of(tensor) not in ops:
+                    ops[op_of(tensor)] = None
+                    pending.append(op_of(tensor))
+        stage.ops = sorted(ops)

@@ -1,0 +1,103 @@
+"""A copy of a step that slicing may rewrite."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from remat import ops
+from remat._torch import aot, tree_leaves
+from remat.chunking.body import call
+from remat.chunking.sizes import node_for
+from remat.graph import nodes
+from remat.graph.annotations import Origin
+from remat.graph.joint import Step
+from remat.ops import Trait
+
+aten = torch.ops.aten
+
+
+class Draft:
+    """All of its forward comes before all of its backward."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step.copy()
+        self.graph = self.step.graph
+        inputs = self.graph.find_nodes(op="placeholder")
+        sizes = (node for node in inputs if isinstance(node.meta.get("val"), torch.SymInt))
+        self.symbols = {aot.expression(node.meta["val"]): node for node in sizes}
+        self.overrules = False  # whether it runs an op twice that a policy prefers to run once
+        self._mutated = set(self.step.mutated_inputs)
+        self._fake_mode = next(t.fake_mode for node in inputs for t in nodes.tensors(node))  # type: ignore[attr-defined]
+
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        with aot.faking(self._fake_mode):
+            yield
+
+    def call(self, op: Any, *args: Any, origin: Origin, backward: bool, **kwargs: Any) -> fx.Node:
+        """A new node at the insertion point."""
+        with self.faking():
+            node = call(self.graph, op, *args, **kwargs)
+        self.adopt(node, origin, backward=backward)
+        return node
+
+    def adopt(self, node: fx.Node, origin: Origin, *, backward: bool) -> None:
+        step = self.step
+        step.origins[node] = origin
+        if not backward:
+            step.forward.add(node)
+        elif not step.needs_tangent.isdisjoint(node.all_input_nodes):
+            step.needs_tangent.add(node)
+
+    def erase_unused(self, candidates: Iterable[fx.Node]) -> None:
+        for node in sorted(candidates, reverse=True):
+            for each in (*reversed(list(nodes.parts(node))), node):
+                if not each.users:
+                    self.graph.erase_node(each)
+                    self.step.forward.discard(each)
+                    self.step.needs_tangent.discard(each)
+
+    def detach_sizes(self) -> None:
+        """Compute each size from the graph's symbols, so that no tensor is needed for its size alone."""
+        readers = (aten.sym_size.int, aten.sym_numel.default)
+        for node in [node for node in self.graph.nodes if node.target in readers]:
+            if self._is_known(node.meta["val"]):
+                before = node.prev
+                with self.graph.inserting_before(node):
+                    size = node_for(aot.expression(node.meta["val"]), self.symbols, self.graph)
+                while (before := before.next) is not node:
+                    self.adopt(before, Origin(), backward=node not in self.step.forward)
+                node.replace_all_uses_with(size)
+                self.erase_unused([node])
+
+    def keeps_its_turn(self, node: fx.Node) -> bool:
+        """Whether the node must keep its order with others like it."""
+        if node.op != "call_function" or nodes.is_view(node) or nodes.is_part(node):
+            return False
+        pinned = aot.must_be_in_backward(node) or nodes.has_effect(node)
+        reads = map(nodes.base_of, node.all_input_nodes)
+        return pinned or nodes.needs_rng_replay(node) or not self._mutated.isdisjoint(reads)
+
+    def may_slice(self, op: fx.Node) -> bool:
+        """What thresholds Inductor's random numbers stays with them, as the smaller to keep whole."""
+        if op.op != "call_function" or self.keeps_its_turn(op):
+            return False
+        if any(ops.has(arg.target, Trait.SEEDED) for arg in op.all_input_nodes):
+            return False
+        values = tree_leaves([node.meta.get("val") for node in (op, *op.all_input_nodes)])
+        return all(value is None or self._is_known(value) for value in values)
+
+    def _is_known(self, value: Any) -> bool:
+        """Whether it is a size that the graph's inputs give, or a plain tensor of such sizes."""
+        if isinstance(value, torch.Tensor):
+            plain = value.layout is torch.strided and not value.is_conj()
+            return plain and all(map(self._is_known, (*value.shape, *value.stride())))
+        if not isinstance(value, torch.SymInt):
+            return isinstance(value, int)
+        return sympy.sympify(aot.expression(value)).free_symbols <= self.symbols.keys()

@@ -1,0 +1,200 @@
+"""Puts a plan in the user's terms."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+from torch import fx
+
+from remat._torch import aot
+from remat.chunking.rewrite import HIDDEN_KEY, Hidden
+from remat.compile import advice
+from remat.compile.plan import Plan
+from remat.graph import nodes
+from remat.offload.storage import can_leave
+from remat.passes.lower import Role
+from remat.plan.problem import Ban
+from remat.plan.simulate import finishing_times
+from remat.plan.solve import Choice, plain
+from remat.policy.answers import OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
+from remat.report.records import Action, GraphReport, Holding, SliceReport, TensorReport
+
+_LARGEST_SHOWN = 4
+_MOMENTS = 160
+_GROUPS = _GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
+    advice.GRADIENTS,
+    advice.OUTPUTS,
+    "gradients of the outputs",
+    "scratch space",
+    "other tensors",
+)
+
+
+def describe(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphReport:
+    """A plan that `is_least` may be quoted in a `BudgetError`."""
+    simulation, step_cost = plan.simulation, plan.forms[0].cost
+    return GraphReport(
+        compiler=compiler,
+        budget_bytes=plan.budget,
+        peak_bytes=simulation.peak,
+        baseline_peak_bytes=plan.baseline_peak,
+        added_compute=plan.added_cost / step_cost if step_cost else 0.0,
+        planning_seconds=plan.seconds,
+        loss_room_bytes=plan.room_left,
+        tensors=tuple(_tensors(plan)),
+        at_peak=tuple(_at_peak(plan)),
+        caveats=tuple(advice.caveats(plan)),
+        sizes={f"the data-dependent {name}": n for name, n in advice.data_dependent(plan).items()},
+        sliced=tuple(_loops(plan)),
+        advice=tuple(advice.ways_to_less(plan, is_least=is_least)),
+        memory=_over_time(plan.choice),
+        baseline_memory=_over_time(plain(plan.forms[0])),
+    )
+
+
+def describe_or_refuse(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphReport:
+    """For a plan whose simulated peak is the last word."""
+    if plan.budget is None or plan.simulation.peak <= plan.budget:
+        return describe(plan, compiler, is_least=is_least)
+    report = describe(plan, compiler, is_least=True)
+    raise advice.out_of_reach(plan.budget, report.peak_bytes, report.at_peak, [report])
+
+
+def _over_time(choice: Choice) -> tuple[int, ...]:
+    ends = finishing_times(choice.problem, choice.schedule)
+    moments = [min(int(_MOMENTS * end / (ends[-1] or 1)), _MOMENTS - 1) for end in ends]
+    most = [0] * _MOMENTS
+    for first, last, held in zip([0, *moments], moments, choice.simulation.memory, strict=False):
+        most[first : last + 1] = [max(other, held) for other in most[first : last + 1]]
+    return tuple(most)
+
+
+def _loops(plan: Plan) -> Iterator[SliceReport]:
+    for index, (op, task) in enumerate(zip(plan.problem.ops, plan.lowered.tasks, strict=True)):
+        if op.cut and task.node:
+            hidden: Hidden = task.node.meta[HIDDEN_KEY]
+            origin = hidden.origin
+            when: Any = "forward, with its gradients" if hidden.takes_gradients else "forward"
+            when = when if index < plan.problem.boundary else "backward"
+            yield SliceReport(
+                origin.op, origin.module, origin.source, hidden.bytes, op.cut.count, when
+            )
+
+
+def _tensors(plan: Plan) -> list[TensorReport]:
+    lowered, step = plan.lowered, plan.lowered.step
+    runs, saved = Counter(plan.schedule), plan.simulation.saved
+    away = {move.value for move in plan.choice.traffic.sends}
+    found: dict[fx.Node, TensorReport] = {}
+    for value, node in enumerate(lowered.sources):
+        op = plan.problem.producers[value]
+        if node is None or op >= plan.problem.boundary or not nodes.tensors(node):
+            continue
+        if value in away:
+            found[node] = _tensor(plan, node, "offloaded", 0, _why_offloaded(plan, node))
+            continue
+        repeats = runs[op] - 1 if plan.problem.ops[op].reload is None else 0
+        if lowered.tasks[op].role is Role.SNAPSHOT and value in saved:
+            reason = "a copy of an input that forward overwrites"
+            found[node] = _tensor(plan, node, "saved", 0, reason)
+        elif value in saved:
+            found[node] = _tensor(plan, node, "saved", repeats, _why_saved(plan, node, value))
+        elif repeats:
+            found[node] = _tensor(plan, node, "recomputed", repeats, _why_recomputed(plan, node))
+    for node in lowered.fusion.rederived - found.keys():
+        if any(reader not in step.forward for reader in nodes.readers(node)):
+            asked = step.origins[node].answer in RECOMPUTES
+            reason = _why_recomputed(plan, node) if asked else "it fuses into its reader for free"
+            found[node] = _tensor(plan, node, "recomputed", 1, reason)
+    return [found[node] for node in step.graph.nodes if node in found]
+
+
+def _tensor(
+    plan: Plan, node: fx.Node, action: Action, recomputes: int, reason: str
+) -> TensorReport:
+    origin = plan.lowered.step.origins[node]
+    return TensorReport(
+        name=origin.name or node.name,
+        op=origin.op,
+        module=origin.module,
+        source=origin.source,
+        bytes=nodes.nbytes(node),
+        action=action,
+        recomputes=recomputes,
+        reason=reason,
+    )
+
+
+def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
+    answer = plan.lowered.step.origins[node].answer
+    producer = nodes.producer_of(node)
+    if answer is not None and answer in OFFLOADS:
+        return f"policy: {answer.name}, but {_why_not_offloaded(plan, node, value)}"
+    if answer is not None and answer in RUNS_ONCE:
+        return f"policy: {answer.name}"
+    if plan.lowered.step.repeat_ban(producer) is Ban.HARD:
+        if nodes.is_loop(producer):
+            return "it is sliced together with an op that runs once"
+        return nodes.why_once(producer) or "rounding could change its choice on a second run"
+    if answer is CheckpointPolicy.PREFER_RECOMPUTE:
+        return "the budget overruled PREFER_RECOMPUTE"
+    if plan.problem.values[value].returned:
+        return "the caller holds it anyway"
+    return "faster than recomputing"
+
+
+def _why_not_offloaded(plan: Plan, node: fx.Node, value: int) -> str:
+    lowered, problem = plan.lowered, plan.problem
+    if not can_leave(lowered.step.device, lowered.allowance.folder_of(lowered.step, node)):
+        return "a CPU tensor is kept unless there is an offload_dir"
+    if problem.values[value].returned:
+        return "the caller holds it anyway"
+    if problem.ops[problem.producers[value]].offload_ban or not problem.sizes[value]:
+        return "it is not a tensor that can move"
+    return "the budget overruled it"
+
+
+def _why_offloaded(plan: Plan, node: fx.Node) -> str:
+    answer = plan.lowered.step.origins[node].answer
+    return (
+        f"policy: {answer.name}" if answer and answer in OFFLOADS else _why_recomputed(plan, node)
+    )
+
+
+def _why_recomputed(plan: Plan, node: fx.Node) -> str:
+    answer = plan.lowered.step.origins[node].answer
+    if answer is None:
+        return "to fit the budget"
+    return (
+        f"policy: {answer.name}" if answer in RECOMPUTES else f"the budget overruled {answer.name}"
+    )
+
+
+def _at_peak(plan: Plan) -> list[Holding]:
+    """What is held at the peak, largest first. The parts add up to the simulated peak."""
+    problem, simulation = plan.problem, plan.simulation
+    op = problem.ops[plan.schedule[simulation.peak_step]]
+    held = Counter({_SCRATCH: op.scratch})
+    for value in simulation.live_at(simulation.peak_step):
+        held[_label(plan, value)] += problem.sizes[value]
+    if overwritten := held.total() - simulation.peak:
+        held[_label(plan, op.outputs[0])] -= overwritten
+    tensors = [what for what, _ in held.most_common() if what not in _GROUPS]
+    held[_OTHERS] += sum(held.pop(what) for what in tensors[_LARGEST_SHOWN:])
+    return [Holding(what, size) for what, size in held.most_common() if size]
+
+
+def _label(plan: Plan, value: int) -> str:
+    node, step = plan.lowered.sources[value], plan.lowered.step
+    if node is None:
+        return _OTHERS
+    if aot.is_tangent(node):
+        return _TANGENTS
+    if plan.problem.values[value].returned:
+        return _OUTPUTS if node in step.forward else _GRADIENTS
+    origin = step.origins[node]
+    what = (origin.name or origin.op or node.name) + ("" if node in step.forward else " (backward)")
+    return "  ".join(filter(None, (what, origin.module, PurePath(origin.source).name)))

@@ -1,0 +1,59 @@
+"""What Inductor will make of each op."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat import ops
+from remat._torch import OpOverload, aot, inductor, tree_map_only
+from remat.cost.flops import is_heavy
+from remat.cost.probe import Spec, operands_of
+from remat.cost.scratch import scratch_bytes
+from remat.device.model import DeviceModel
+from remat.graph import nodes
+from remat.ops import Trait
+from remat.passes.fusion import Kind
+
+
+def kind(node: fx.Node) -> Kind:
+    op = node.target
+    if not isinstance(op, OpOverload) or not inductor.has_lowering(op) or is_heavy(node):
+        return Kind.OPAQUE
+    if ops.has(op, Trait.SEEDED):
+        return Kind.POINTWISE
+    if inductor.calls_a_library_for(op):
+        return Kind.OPAQUE
+    if nodes.is_random(node) or node.meta.get("unbacked_bindings") or not nodes.tensors(node):
+        return Kind.OPAQUE
+    elementwise = ops.is_pointwise(op) or ops.has(op, Trait.ELEMENTWISE)
+    pure = not (aot.is_mutable(op) or nodes.is_tuple(node))
+    return Kind.POINTWISE if elementwise and pure else Kind.ABSORBING
+
+
+def scratch(node: fx.Node, model: DeviceModel) -> int:
+    """On the CPU, Inductor hands convolutions their tensors with the channels last."""
+    if not ops.has(node.target, Trait.CONVOLUTION) or model.is_gpu:
+        return scratch_bytes(node, model)
+    inputs = [arg for arg in node.all_input_nodes if nodes.base_of(arg).op == "placeholder"]
+    images = [tensor for arg in inputs for tensor in nodes.tensors(arg) if tensor.dim() == 4]
+    copies = sum(Spec.of(image).nbytes for image in images)
+    return copies + scratch_bytes(
+        node, model, tree_map_only(torch.Tensor, _channels_last, operands_of(node))
+    )
+
+
+def _channels_last(tensor: torch.Tensor) -> Any:
+    spec = Spec.of(tensor)
+    if len(spec.size) != 4:
+        return spec
+    _, channels, height, width = spec.size
+    stride = height * width * channels, 1, width * channels, channels
+    return Spec(spec.size, stride, spec.dtype, spec.device)
+
+
+def fix_layout(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    """Inductor knows which strides an op needs only when it is called directly."""
+    return inductor.with_stride_order(node, graph, Spec.of(node.meta["val"]).stride)

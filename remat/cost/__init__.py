@@ -1,0 +1,1 @@
+"""Tells how long each kernel takes, and how much scratch space it needs."""

@@ -1,0 +1,85 @@
+"""How long a kernel takes, from its arithmetic and the bytes that it moves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import fx
+
+from remat import ops
+from remat._torch import OpOverload, aot, is_builtin, triton
+from remat.cost.flops import flops
+from remat.device.model import DeviceModel
+from remat.device.rates import Flops, Rates
+from remat.graph import nodes
+from remat.ops import Trait
+
+# Nothing is known of a user's op with no FLOP formula, but people write their own for heavy work.
+_WORK_OF_A_CUSTOM_OP = 100
+
+
+class Costs(Protocol):
+    def seconds(
+        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, opaque: bool
+    ) -> float:
+        """Returns the time of one kernel, which is `opaque` if it is a library's."""
+
+
+class Estimates:
+    """A cost model that runs nothing, so that the same graph always gets the same plan."""
+
+    def seconds(
+        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, opaque: bool
+    ) -> float:
+        return seconds(body, reads, model.rates)
+
+
+def seconds(body: Sequence[fx.Node], reads: Sequence[fx.Node], rates: Rates) -> float:
+    """The time of a kernel that computes `body`, which ends in its root, from `reads`."""
+    computed = [node for node in body if node.op == "call_function" and not nodes.is_view(node)]
+    extent = max((_extent(node) for node in computed), default=0)
+    read = sum(min(nodes.nbytes(node), extent * _itemsize(node)) for node in reads)
+    computing = sum(_compute_seconds(node, rates) for node in computed)
+    return rates.seconds(computing, read + nodes.nbytes(body[-1]))
+
+
+def _compute_seconds(node: fx.Node, rates: Rates) -> float:
+    op = node.target
+    if count := flops(node):
+        operands = (
+            tensor for each in (*node.all_input_nodes, node) for tensor in nodes.tensors(each)
+        )
+        return count / _flop_rates(node, rates).of(max(operands, key=_rank_as_operand).dtype)
+    if bodies := nodes.subgraphs(node):
+        inner = (n for body in bodies for n in body.nodes if isinstance(n.target, OpOverload))
+        return sum(seconds([n], n.all_input_nodes, rates) for n in inner if not nodes.is_view(n))
+    if nodes.is_random(node) or ops.has(op, Trait.SEEDED):
+        return nodes.numel(node) / (rates.fused_draws if "rand" in node.args else rates.draws)
+    is_custom = triton.is_kernel_call(node) or (isinstance(op, OpOverload) and not is_builtin(op))
+    work = _WORK_OF_A_CUSTOM_OP if is_custom else ops.info(op).work
+    return work * _extent(node) / rates.elements
+
+
+def _rank_as_operand(tensor: torch.Tensor) -> int:
+    """A bias, a scale or an offset has fewer dimensions than the factors, whose dtype sets the speed."""
+    return min(tensor.dim(), 2)
+
+
+def _flop_rates(node: fx.Node, rates: Rates) -> Flops:
+    if not ops.has(node.target, Trait.CONVOLUTION):
+        return rates.matmul
+    channels_per_group = nodes.tensors(aot.argument(node, "weight"))[0].shape[1]
+    return rates.depthwise if aot.concrete(channels_per_group) == 1 else rates.convolution
+
+
+def _extent(node: fx.Node) -> int:
+    """The elements that an op goes over. One that picks from a table does not read all of it."""
+    if ops.has(node.target, Trait.LOOKUP):
+        return nodes.numel(node)
+    return max(map(nodes.numel, (node, *node.all_input_nodes)))
+
+
+def _itemsize(node: fx.Node) -> int:
+    return next((tensor.element_size() for tensor in nodes.tensors(node)), 0)

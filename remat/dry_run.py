@@ -1,0 +1,217 @@
+"""Plans a step on fake tensors, without running it or allocating anything."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+from torch import fx, nn
+
+from remat._torch import absent_gpu, aot, dynamo, inductor, settings, tree_leaves, tree_map_only
+from remat._torch.inductor.patches import Keyed
+from remat.budget import Budget, Fit
+from remat.capture.annotate import Survey
+from remat.capture.remap import Placement
+from remat.compile.describe import describe_or_refuse
+from remat.compile.inductor.attempt import INDUCTOR
+from remat.compile.plan import Planner
+from remat.compile.request import Options, Request
+from remat.cost import scratch
+from remat.device import model as device_model
+from remat.errors import AnswerTypeError, RematError
+from remat.graph.annotations import inherit
+from remat.ops import Trait, ops_with
+from remat.passes.target import ATEN
+from remat.plan.solve import curve
+from remat.policy.answers import Policy
+from remat.report.records import GraphReport, Outlook, Point
+from remat.report.report import Report
+from remat.runtime.optimizers import STATES_PER_WEIGHT
+from remat.runtime.resolver import Limit
+
+Findings: TypeAlias = tuple[GraphReport, tuple[Point, ...]]
+"""The plan that was asked for, and the curve of the others."""
+
+
+@dataclass(frozen=True)
+class Question:
+    policy: Policy | None
+    budget: Budget
+    compiler: str
+    options: Options
+    device: torch.device
+    optimizer: str
+    progress: Callable[[str], None]
+
+    @property
+    def device_is_absent(self) -> bool:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return self.device.type not in ("cpu", accelerator and accelerator.type)
+
+
+class _AnsweredError(Exception):
+    """Ends a compile as soon as there is a plan, or an error for the user."""
+
+    def __init__(self, answer: Findings | Exception) -> None:
+        self.answer = answer
+
+
+def held_before(model: nn.Module, optimizer: str) -> tuple[int, int]:
+    """The bytes of the model's own tensors, and of the optimizer's."""
+    own = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return own, STATES_PER_WEIGHT[optimizer] * _trained_bytes(model)
+
+
+def _trained_bytes(model: nn.Module) -> int:
+    return sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+
+
+def explain(
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], question: Question
+) -> Report:
+    if isinstance(question.budget, Fit):
+        if question.device_is_absent:
+            raise ValueError('budget="fit" needs the device itself. Pass a size such as "6GiB".')
+        limit = Limit(question.budget, question.device, model.parameters())
+        question = replace(question, budget=limit.target(_trained_bytes(model)))
+    device, notes = question.device, []
+    tracing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if question.device_is_absent:
+        device, notes = torch.device("cpu"), [_note_on_absent(device)]
+        tracing = absent_gpu.tracing_as_on_cuda(ops_with(Trait.FLOAT32_ON_GPU))
+    twin, args, kwargs = _faked((model, tuple(args), dict(kwargs)), device)
+    twin.register_forward_hook(_tensors_only)
+
+    question.progress("tracing the model")
+    with tracing, settings.applied(settings.for_a_budget_on_a_gpu(chosen=())):
+        try:
+            graph, points = _traced(twin, args, kwargs, question)
+        except dynamo.TorchDynamoException as broken:
+            question.progress("tracing it again, across its graph breaks")
+            graph, points = _traced(_exported(twin, args, kwargs, broken), args, kwargs, question)
+            notes.append("the model has graph breaks, and is planned here as if it had none.")
+    weights, states = held_before(model, question.optimizer)
+    outlook = Outlook(str(question.device), weights, states, points, tuple(notes))
+    return Report((graph,), outlook=outlook)
+
+
+def _note_on_absent(device: torch.device) -> str:
+    dtype = absent_gpu.autocast_dtype()
+    autocast = f", under autocast to {dtype}" if dtype else ""
+    return (
+        f"this is an estimate: there is no {device.type} device here, so the step was traced with the "
+        f"kernels that CUDA would choose{autocast}, and costed as on an H100."
+    )
+
+
+def _faked(given: tuple[nn.Module, Any, Any], device: torch.device) -> tuple[nn.Module, Any, Any]:
+    """A copy in which each tensor is a fake one on `device`."""
+    model, mode = given[0], aot.FakeTensorMode(allow_non_fake_inputs=True)
+    attributes = [list(vars(module).values()) for module in model.modules()]
+    fakes: dict[int, Any] = {}
+    for tensor in tree_leaves((given[1:], attributes)):
+        if isinstance(tensor, torch.Tensor) and id(tensor) not in fakes:
+            with mode:
+                like: dict[str, Any] = {"dtype": tensor.dtype, "device": device}
+                fake = torch.empty_strided(tensor.shape, tensor.stride(), **like)
+                is_weight = isinstance(tensor, nn.Parameter)
+                fake = nn.Parameter(fake, False) if is_weight else fake
+            fakes[id(tensor)] = fake.requires_grad_(tensor.requires_grad)
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fakes[id(tensor)], given[1:])
+    return copy.deepcopy(model, fakes), args, kwargs
+
+
+def _tensors_only(module: nn.Module, args: Any, output: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+
+
+def _exported(model: nn.Module, args: Any, kwargs: Any, broken: Exception) -> nn.Module:
+    """Export runs Python as it is, so it gets past what only Dynamo cannot follow, such as logging."""
+    try:
+        return dynamo.export_quietly(model, args, kwargs)
+    except Exception as error:
+        reason = (str(error).strip() or repr(error)).splitlines()[0]
+        raise RematError(
+            f"{type(model).__name__} cannot be traced without data: {reason}. Check the inputs. If its "
+            "control flow depends on values, run a real step and read backend.report()."
+        ) from broken
+
+
+def _traced(model: nn.Module, args: Any, kwargs: Any, question: Question) -> Findings:
+    def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., NoReturn]:
+        try:
+            _plan(gm, inputs, model, question)
+        except _AnsweredError as answered:
+            return dynamo.raising(answered)
+        except (RematError, AnswerTypeError) as error:
+            return dynamo.raising(_AnsweredError(error))
+        return dynamo.raising(_AnsweredError(_nothing_to_train()))
+
+    def step() -> Any:
+        return model(*args, **kwargs)
+
+    try:
+        with torch.enable_grad(), dynamo.once(step):
+            torch.compile(step, backend=backend, fullgraph=True, dynamic=False)()
+    except _AnsweredError as answered:
+        if isinstance(answered.answer, tuple):
+            return answered.answer
+        raise answered.answer from answered.answer.__cause__
+    raise _nothing_to_train()
+
+
+def _nothing_to_train() -> ValueError:
+    return ValueError("no output of the model needs a gradient. Unfreeze some of its parameters.")
+
+
+def _plan(gm: fx.GraphModule, inputs: Sequence[Any], model: nn.Module, question: Question) -> None:
+    is_aten = question.compiler == ATEN.name
+    survey = Survey(gm, inputs, question.policy, model, draws_as_eager=is_aten)
+    if not survey.may_need_gradients:
+        return
+    with absent_gpu.with_overrides() if question.device_is_absent else contextlib.nullcontext():
+        sites = survey.sites(Placement())
+    question.progress("tracing backward")
+    partitioner = _Partitioner(Request(sites, None, question.options), question)
+    if is_aten:
+        dynamo.compile_to_aten(gm, inputs, partitioner)
+        return
+    with dynamo.functorch_config.patch(enable_autograd_cache=False):
+        inductor.compile_fx(gm, inputs, config_patches={"custom_partitioner_fn": partitioner})
+
+
+@dataclass
+class _Partitioner(Keyed, inductor.CustomPartitionerFn):
+    request: Request
+    question: Question
+    key = "remat.explain"
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> NoReturn:
+        question = self.question
+        question.progress("planning")
+        compiler = replace(
+            ATEN if question.compiler == ATEN.name else INDUCTOR,
+            scratch=scratch.rough_bytes,
+            audit_loop=None,
+            model_of=device_model.absent_gpu
+            if question.device_is_absent
+            else device_model.model_of,
+        )
+        origins = inherit(gm.graph, self.request.sites)
+        planner = self.request.planner(gm, origins, kwargs["num_fwd_outputs"], compiler)
+        raise _AnsweredError(_findings(planner, question))
+
+
+def _findings(planner: Planner, question: Question) -> Findings:
+    assert not isinstance(question.budget, Fit)
+    plan = planner.plan(question.budget)
+    graph = describe_or_refuse(plan, question.compiler)
+    question.progress("trying other budgets")
+    cost = plan.forms[0].cost
+    choices = curve(planner.forms, plan.choice)
+    points = tuple(Point(choice.peak, choice.added_cost / cost) for choice in choices)
+    return graph, points

@@ -1,0 +1,209 @@
+"""Lets a replay see a region's state as forward saw it, and leave it as it found it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import compress, repeat
+from operator import is_
+from typing import Any
+
+import torch
+from torch import nn
+
+from remat._torch import autograd, fsdp, storage_id
+from remat.eager.state.reachable import Reach, attributes_of, is_stateful, not_plain
+from remat.eager.state.tables import Contents
+
+_SMALL_BYTES = 64 * 1024
+_ABSENT = object()
+
+
+@dataclass
+class _Lesson:
+    """Until its first backward a region copies large tensors, to learn whether it needs to."""
+
+    writes_large: bool = False
+    is_learnt: bool = False
+
+
+# By a region's first module, and then its code.
+_lessons: weakref.WeakKeyDictionary[Any, dict[Any, _Lesson]] = weakref.WeakKeyDictionary()
+
+
+class Watched:
+    """A tensor that a region may read, with a copy of its contents if it may also write them."""
+
+    copy: torch.Tensor | None = None
+    written = small = False
+
+    def __init__(self, name: object, tensor: torch.Tensor, copy_large: bool) -> None:
+        self.name, self.ref, self.version = name, weakref.ref(tensor), autograd.version(tensor)
+        self.requires_grad = tensor.requires_grad
+        if _is_copyable(tensor):
+            self.small = tensor.nbytes <= _SMALL_BYTES
+            if self.small or copy_large:
+                self.copy = tensor.clone()
+
+    def has_new_version(self) -> bool:
+        tensor = self.ref()
+        return tensor is not None and autograd.version(tensor) != self.version
+
+    def differs(self) -> bool:
+        """BatchNorm and `.data` write without a new version. Comparing would stall an accelerator."""
+        tensor = self.ref()
+        changed = tensor is not None and autograd.version(tensor) != self.version
+        if tensor is None or self.copy is None or changed:
+            return changed
+        if self.small and tensor.device.type != "cpu":
+            return not tensor.requires_grad
+        return not torch.equal(tensor, self.copy)
+
+    def stand_in(self, requires_grad: bool) -> torch.Tensor:
+        """Not a leaf, so that the replay may write to it."""
+        assert self.copy is not None
+        return (self.copy.detach().requires_grad_() if requires_grad else self.copy).clone()
+
+
+class State:
+    """Taken before forward. Weights are never copied, and large tensors only where they get written."""
+
+    def __init__(self, function: Any, inputs: list[torch.Tensor], others: list[Any]) -> None:
+        reach = Reach(function, others)
+        self.generators, self._sharded = reach.generators, fsdp.forgetful(reach.modules)
+        self._modules = Contents(reach.module_tables, [])
+        self._owned = [(each, _contents_of(each), _holds_state(each)) for each in reach.owned]
+        self._loose = [(table, keys, _entries(table, keys)) for table, keys in reach.loose]
+
+        code = _code_of(function)
+        by_code = _lessons.setdefault(next(iter(reach.modules), code), {})
+        self._lesson = by_code.setdefault(code, _Lesson())
+        copy_large = self._lesson.writes_large or not self._lesson.is_learnt
+        with autograd.Unobserved():
+            self.inputs = [Watched("an input", tensor, copy_large) for tensor in inputs]
+            self._watched = [Watched(name, tensor, copy_large) for name, tensor in reach.tensors]
+            for watched in self._watched if reach.fixed else ():
+                watched.copy = None if id(watched.ref()) in reach.fixed else watched.copy
+            self.devices = {tensor.device for tensor in inputs}
+            self.devices.update(tensor.device for _, tensor in reach.tensors)
+
+    def settle(self) -> None:
+        """Forward has ended: keep the copies of what it wrote, and of small state."""
+        with autograd.Unobserved():
+            for watched in (*self.inputs, *self._watched):
+                watched.written = watched.differs()
+        for watched in self.inputs:
+            watched.copy = watched.copy if watched.written else None
+        for watched in self._watched:
+            watched.copy = watched.copy if watched.written or watched.small else None
+        if any(w.written and not w.small for w in (*self.inputs, *self._watched)):
+            self._lesson.writes_large = True
+        self._owned = [entry for entry in self._owned if entry[2] or _holds_state(entry[0])]
+
+    def note_backward(self) -> None:
+        """Backward has begun, so every call of the region in a step has been seen."""
+        self._lesson.is_learnt = True
+
+    def lost(self) -> dict[int | None, Watched]:
+        """The tensors that have been overwritten and cannot be brought back, by storage."""
+        changed = [w for w in self._watched if w.copy is None and w.has_new_version()]
+        return {storage_id(t): w for w in changed if (t := w.ref()) is not None}
+
+    def rebound(self) -> list[str]:
+        """The variables that have another value now, and that are not restored."""
+        return [
+            key
+            for table, _, before in self._loose
+            for key, value in before.items()
+            if table.get(key, _ABSENT) is not value
+            and isinstance(key, str)
+            and not is_stateful(value)
+        ]
+
+    @contextlib.contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Tensors are swapped for stand-ins where they are held, so the real ones are not touched."""
+        with autograd.Unobserved():
+            pairs = [(w.ref(), w) for w in self._watched if w.copy is not None]
+            stale = [(t, w) for t, w in pairs if t is not None and (w.written or w.differs())]
+        stand_ins = {id(tensor): w.stand_in(tensor.requires_grad) for tensor, w in stale}
+        self.note_backward()
+        held = ((w.ref(), w.requires_grad) for w in self._watched)
+        toggled = [t for t, was in held if type(t) is nn.Parameter and t.requires_grad != was]
+        swap = functools.partial(_swapped, stand_ins) if stand_ins else list
+        then = [self._modules, *(contents for _, contents, _ in self._owned)]
+        now = [contents.now() for contents in then]
+        now_loose = [_entries(table, keys) for table, keys, _ in self._loose]
+        try:
+            _toggle(toggled)
+            for old, new in zip(then, now, strict=True):
+                old.put_back(new, swap)
+            for table, keys, before in self._loose:
+                _reset_stateful(
+                    table, keys, dict(zip(before, swap([*before.values()]), strict=True))
+                )
+            with fsdp.casting(self._sharded):
+                yield
+        finally:
+            _toggle(toggled)
+            for contents in now:
+                contents.put_back(contents.now())
+            for (table, keys, _), entries in zip(self._loose, now_loose, strict=True):
+                _reset_stateful(table, keys, entries)
+
+
+def _toggle(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.requires_grad_(not parameter.requires_grad)
+
+
+def _is_copyable(tensor: torch.Tensor) -> bool:
+    """A Parameter, being of another type, is not."""
+    plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    return plain and not (tensor.is_meta or tensor.is_nested)
+
+
+def _code_of(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__code__", type(function))
+
+
+def _contents_of(container: Any) -> Contents:
+    return Contents([container], []) if isinstance(container, dict) else Contents([], [container])
+
+
+def _entries(table: Any, keys: Iterable[Any] | None) -> dict[Any, Any]:
+    return dict(table) if keys is None else {key: table[key] for key in keys if key in table}
+
+
+def _holds_state(container: Any, depth: int = 0) -> bool:
+    """A cache does, and is rewound. A list of log lines does not, and a replay adds to it."""
+    values = container.values() if isinstance(container, dict) else container
+    for value in not_plain(values):
+        inner = value if isinstance(value, (dict, list)) else attributes_of(value)
+        if is_stateful(value) or (depth < 2 and inner and _holds_state(inner, depth + 1)):
+            return True
+    return False
+
+
+def _swapped(stand_ins: dict[int, torch.Tensor], values: list[Any]) -> list[Any]:
+    swapped: list[Any] = list(map(stand_ins.get, map(id, values), values))
+    for index, value in compress(enumerate(values), map(is_, map(type, values), repeat(tuple))):
+        if not stand_ins.keys().isdisjoint(map(id, value)):
+            swapped[index] = tuple(_swapped(stand_ins, list(value)))
+    return swapped
+
+
+def _reset_stateful(table: Any, keys: Iterable[Any] | None, entries: dict[Any, Any]) -> None:
+    """Other variables are left alone: to count calls or log is a side effect, and happens again."""
+    for key, value in _entries(table, keys).items():
+        if key not in entries and is_stateful(value):
+            del table[key]
+    for key, value in entries.items():
+        current = table.get(key, _ABSENT)
+        if current is not value and (is_stateful(value) or is_stateful(current)):
+            table[key] = value

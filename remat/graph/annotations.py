@@ -1,0 +1,170 @@
+"""Where each node of a joint graph came from, and what the policy said of it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from remat._torch import SAC_IGNORED_OPS, HigherOrderOperator, OpOverload, aot
+from remat.graph import nodes
+from remat.policy.answers import (
+    MUSTS,
+    RUNS_ONCE,
+    Answer,
+    Policy,
+    SelectiveCheckpointContext,
+    ask,
+    with_name,
+)
+from remat.policy.fqn import textual_path
+from remat.policy.naming import NAME_KEY
+from remat.policy.source import LIBRARIES
+
+SITE_KEY = "remat_site"
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+@dataclass(frozen=True)
+class Origin:
+    op: str = ""
+    module: str = ""
+    source: str = ""  # the user's file and line
+    name: str | None = None
+    region: int | None = None  # the outermost checkpointed region around it
+    answer: Answer = None
+    folder: str | None = None  # of a region that offloads its inputs, or "" for the host's memory
+    input_folder: str | None = None  # the same, of a region that this is an input of
+
+
+@dataclass
+class Site:
+    """One call in the user's code, and the ops that it dispatched, in order."""
+
+    origin: Origin
+    ops: list[Origin]
+
+
+Origins: TypeAlias = defaultdict[fx.Node, Origin]
+
+
+def source_line(node: fx.Node) -> str:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
+    return ":".join(outside[-1]) if outside else ""
+
+
+def inherit(graph: fx.Graph, sites: Sequence[Site]) -> Origins:
+    """Give each piece of a decomposed op the origin of that op."""
+    pieces = defaultdict(list)
+    origins: Origins = defaultdict(Origin)
+    for node in graph.nodes:
+        site = node.meta.get("custom", {}).get(SITE_KEY)
+        if node.op != "call_function":
+            continue
+        if site is None or not aot.traced_in_forward(node):
+            shared = Origin() if site is None else sites[site].origin
+            origins[node] = replace(shared, op=_traced_op(node), answer=None)
+        elif not nodes.is_part(node):
+            pieces[site].append(node)
+    for site, found in pieces.items():
+        origins.update(_align(found, sites[site]))
+    for node in graph.nodes:
+        if nodes.is_part(node):
+            origins[node] = origins[nodes.first_input(node)]
+        elif origins[node].answer is None and "ac_graph_id" in node.meta:
+            origins[node] = _with_stock_tag(origins[node], node)
+    return origins
+
+
+def _align(pieces: list[fx.Node], site: Site) -> dict[fx.Node, Origin]:
+    """Match nodes to the site's ops by name and order. Tracing may swap an op for others."""
+    matched: dict[fx.Node, int] = {}
+    position, previous = -1, None
+    for node in pieces:
+        identity = _stem(_traced_op(node)), node.meta.get("seq_nr")
+        same = [i for i, op in enumerate(site.ops) if _stem(op.op) == identity[0]]
+        if same:
+            decomposed = node.target is not node.meta.get("original_aten")
+            if not (decomposed and identity == previous):
+                position = next((i for i in same if i > position), same[-1])
+            matched[node], previous = position, identity
+    taken = set(matched.values())
+    swapped = [op for i, op in enumerate(site.ops) if i not in taken] or site.ops
+    stand_in = max(reversed(swapped), key=_precedence, default=site.origin)
+    return {
+        node: site.ops[matched[node]] if node in matched else replace(stand_in, op=_traced_op(node))
+        for node in pieces
+    }
+
+
+def _precedence(origin: Origin) -> tuple[bool, bool, bool]:
+    return origin.answer in RUNS_ONCE, origin.answer in MUSTS, origin.answer is not None
+
+
+def _traced_op(node: fx.Node) -> str:
+    if node.target is torch.ops.higher_order.with_effects:
+        return str(node.args[1])
+    return str(node.meta.get("original_aten") or node.target)
+
+
+def _stem(op: str) -> str:
+    """The same for an op and its functional form: `aten.add_.Tensor` and `aten.add.Tensor`."""
+    return re.sub(r"^\w+\._?|(_legit)?(_functional|_no_training)?_?(\.\w+)?$", "", op)
+
+
+def ask_about_graph(graph: fx.Graph, policy: Policy | None) -> Origins:
+    """Origins for a joint graph that came without Dynamo's: the policy sees the traced ops."""
+    origins: Origins = defaultdict(Origin)
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if nodes.is_part(node):
+            origins[node] = origins[nodes.first_input(node)]
+            continue
+        stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+        origin = Origin(
+            op=str(node.target),
+            module=textual_path([path for path, _ in stack.values()]),
+            source=source_line(node),
+        )
+        if aot.traced_in_forward(node):
+            origin = replace(origin, name=node.meta.get("custom", {}).get(NAME_KEY))
+            origin = replace(origin, answer=_ask_about_node(policy, node, origin))
+        origins[node] = _with_stock_tag(origin, node)
+        if origin.name is not None:
+            producer = nodes.producer_of(nodes.base_of(node))
+            for made in (producer, *nodes.parts(producer)):
+                answer = with_name(origins[made].answer, origin.answer)
+                origins[made] = replace(origins[made], name=origin.name, answer=answer)
+    return origins
+
+
+def _ask_about_node(policy: Policy | None, node: fx.Node, origin: Origin) -> Answer:
+    is_op = isinstance(node.target, (OpOverload, HigherOrderOperator))
+    if policy is None or not is_op or node.target in SAC_IGNORED_OPS:
+        return None
+    ctx = SelectiveCheckpointContext(
+        is_recompute=False, op_output=node.meta.get("val"), name=origin.name, module=origin.module
+    )
+    values: tuple[Sequence[Any], Mapping[str, Any]] = fx.node.map_arg(
+        (node.args, node.kwargs), lambda arg: arg.meta.get("val")
+    )
+    return ask(policy, ctx, node.target, *values)
+
+
+def _with_stock_tag(origin: Origin, node: fx.Node) -> Origin:
+    """Honour the tags that PyTorch's own `checkpoint` leaves on a region's nodes."""
+    region, tag = node.meta.get("ac_graph_id"), node.meta.get("recompute")
+    if region is None and tag is None:
+        return origin
+    answer = with_name(origin.answer, tag or CheckpointPolicy.PREFER_RECOMPUTE)
+    region = None if region is None else -1 - region  # apart from remat's own numbers
+    return replace(origin, region=region, answer=answer if aot.traced_in_forward(node) else None)

@@ -1,0 +1,214 @@
+"""From a schedule to a forward and a backward graph."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat._torch import aot, tree_leaves
+from remat.cost.probe import Spec
+from remat.device.memory import main_device
+from remat.graph import nodes
+from remat.passes.fusion import ends_a_run
+from remat.passes.lower import CPU_RNG_STATE_BYTES, Lowered, Role, Task
+from remat.passes.transfers import Courier
+from remat.plan.solve import Choice
+
+aten = torch.ops.aten
+
+FixLayout = Callable[[fx.Graph, fx.Node], fx.Node]
+"""Pins a tensor to its traced strides, for a compiler that would otherwise choose its own."""
+
+
+def emit(
+    joint: fx.GraphModule,
+    lowered: Lowered,
+    choice: Choice,
+    static_inputs: list[int],
+    fix_layout: FixLayout | None = None,
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Write the schedule out as a new joint graph, and cut that where forward ends."""
+    runs, num_fwd_outputs = Counter(choice.schedule), lowered.step.num_fwd_outputs
+    writer = _Writer(lowered, fix_layout)
+    results = tree_leaves(lowered.step.graph.output_node().args)
+    courier = Courier(lowered, choice.traffic, writer.call, writer.latest)
+    for step, index in enumerate(choice.schedule):
+        task, reloads = lowered.tasks[index], choice.problem.ops[index].reload is not None
+        if index == lowered.problem.boundary:
+            outputs = writer.results(results[:num_fwd_outputs])
+            writer.start_backward()
+        elif task.role is Role.SNAPSHOT:
+            writer.snapshot(task)
+        elif task.role is Role.KERNEL and not (reloads and task.node in writer.latest):
+            writer.kernel(task, repeated=runs[index] > 1 and not reloads)
+        courier.after(step)
+    # An output that only backward computes stands for the input that backward mutates.
+    late = writer.results([r for r in results[:num_fwd_outputs] if r in lowered.step.needs_tangent])
+    outputs = [late.pop(0) if output is _LATE else output for output in outputs]
+    gradients = writer.results(results[num_fwd_outputs:])
+    writer.graph.output(outputs + gradients).meta.update(lowered.step.graph.output_node().meta)
+    written = aot.LazyGraphModule(joint, writer.graph)
+    return aot.split(written, writer.saved(gradients), num_fwd_outputs, static_inputs)
+
+
+_LATE = object()
+
+
+class _Writer:
+    def __init__(self, lowered: Lowered, fix_layout: FixLayout | None) -> None:
+        self.lowered, self.fix_layout = lowered, fix_layout
+        self.graph = fx.Graph()
+        self._backward = False
+        self._in_backward: set[fx.Node] = set()
+        self._first: dict[fx.Node, fx.Node] = {}
+        self.latest: dict[fx.Node, fx.Node] = {}
+        self._snapshots: dict[fx.Node, fx.Node] = {}
+        self._rng_states: dict[fx.Node, fx.Node] = {}
+        self._named: set[fx.Node] = set()
+        # Copies of inlined nodes, by their arguments. Views last for a pass and the rest for a run.
+        self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
+        self._inlined: dict[tuple[fx.Node, ...], fx.Node] = {}
+        for node in lowered.step.graph.find_nodes(op="placeholder"):
+            self._first[node] = self.latest[node] = self.graph.node_copy(node)
+            if aot.is_backward_input(node):
+                self._in_backward.add(self._first[node])
+
+    def start_backward(self) -> None:
+        self._backward = True
+        self._views.clear()
+        self._inlined.clear()
+
+    def snapshot(self, task: Task) -> None:
+        assert task.node is not None
+        source, value = self._first[task.node], task.node.meta["val"]
+        with value.fake_mode:
+            copy = value.clone()
+        name = f"{task.node.name}_before"
+        self._snapshots[task.node] = self.call(
+            aten.clone.default, (source,), {}, name, {"val": copy}
+        )
+
+    def kernel(self, task: Task, *, repeated: bool) -> None:
+        node = task.node
+        assert node is not None
+        again = node in self._first
+        overwritten = self._backward or again
+
+        def stored(leaf: fx.Node) -> fx.Node:
+            target = aot.is_mutable(node.target) and leaf is nodes.first_input(node)
+            snapshot = self._snapshots.get(leaf) if overwritten and not target else None
+            return snapshot or self.latest[leaf]
+
+        lookup = self._inline(task.body, stored)
+        if repeated and nodes.needs_rng_replay(node):
+            self._record(node, self._replayable(node, lookup))
+        else:
+            self._record(node, self._copy(node, lookup))
+        for part in nodes.parts(node):
+            self._record(part, self._copy(part, self.latest.__getitem__))
+        if ends_a_run(node, self.lowered.fusion.kind(node)):
+            self._inlined.clear()
+
+    def results(self, results: list[Any]) -> list[Any]:
+        """What a pass returns. The caller gets the first occurrence of each value."""
+        step = self.lowered.step
+        wanted = [result for result in results if isinstance(result, fx.Node)]
+        ready = [node for node in wanted if self._backward or node not in step.needs_tangent]
+
+        def stored(leaf: fx.Node) -> fx.Node:
+            crosses = self._backward and leaf in step.forward
+            return self.latest[leaf] if crosses else self._first[leaf]
+
+        lookup = self._inline(self.lowered.expand(ready, backward=self._backward), stored)
+        found = {node: lookup(node) for node in ready}
+        return [found.get(r, _LATE) if isinstance(r, fx.Node) else r for r in results]
+
+    def saved(self, gradients: list[Any]) -> list[fx.Node]:
+        read = {arg for node in self._in_backward for arg in node.all_input_nodes}
+        read.update(gradients)
+        return [n for n in self.graph.nodes if n in read and n not in self._in_backward]
+
+    def _inline(
+        self, body: Iterable[fx.Node], stored: Callable[[fx.Node], fx.Node]
+    ) -> Callable[[fx.Node], fx.Node]:
+        local: dict[fx.Node, fx.Node] = {}
+
+        def lookup(node: fx.Node) -> fx.Node:
+            return local.get(node) or stored(node)
+
+        for node in body:
+            copies = (
+                self._views if nodes.is_view(node) or not nodes.tensors(node) else self._inlined
+            )
+            key = (node, *map(lookup, node.all_input_nodes))
+            if key not in copies:
+                copies[key] = self._copy(node, lookup)
+            local[node] = copies[key]
+        return lookup
+
+    def _replayable(self, node: fx.Node, lookup: Callable[[fx.Node], fx.Node]) -> fx.Node:
+        """Run a random op so that every occurrence starts from the same generator state."""
+
+        def operand(arg: fx.Node) -> fx.Node:
+            """A view may overlap itself or skip padding, so it is taken anew of a base that is fixed."""
+            value: Any = arg.meta.get("val")
+            if self.fix_layout is None or not nodes.tensors(arg) or arg.op != "call_function":
+                return lookup(arg)
+            if nodes.is_view(arg):
+                return self._copy(arg, operand)
+            is_dense = Spec.of(value).elements >= nodes.numel(arg)
+            return (
+                self._place(self.fix_layout(self.graph, lookup(arg))) if is_dense else lookup(arg)
+            )
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
+        meta = {key: value for key, value in node.meta.items() if key != "eager_input_vals"}
+        name, device = self._name(node), main_device(nodes.tensors(node))
+        # Inductor's code makes a kernel's device the current one itself.
+        is_guarded = device.type == "cpu" or self.fix_layout is not None
+        record, rerun = aot.run_and_save_rng_state, aot.run_with_rng_state
+        if not is_guarded:
+            record, rerun = aot.run_and_save_rng_state_on_device, aot.run_with_rng_state_on_device
+        if node in self._rng_states:
+            replay = (self._rng_states[node], node.target, *args)
+            return self.call(rerun, replay, kwargs, name, meta)
+        with nodes.tensors(node)[0].fake_mode:  # type: ignore[attr-defined]
+            size = CPU_RNG_STATE_BYTES if device.type == "cpu" else 16
+            state = torch.empty(size, dtype=torch.uint8, device="cpu")
+        pair_meta = {**meta, "val": (state, meta["val"]), "tensor_meta": None}
+        pair = self.call(record, (node.target, *args), kwargs, f"{name}_drawn", pair_meta)
+        self._rng_states[node] = self.call(
+            operator.getitem, (pair, 0), {}, f"{name}_rng_state", {"val": state}
+        )
+        return self.call(operator.getitem, (pair, 1), {}, name, meta)
+
+    def _record(self, node: fx.Node, copy: fx.Node) -> None:
+        self._first.setdefault(node, copy)
+        self.latest[node] = copy
+
+    def _copy(self, node: fx.Node, lookup: Callable[[fx.Node], fx.Node]) -> fx.Node:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lookup)
+        copy = self.graph.create_node(node.op, node.target, args, kwargs, self._name(node))
+        copy.meta.update(node.meta)
+        return self._place(copy)
+
+    def call(self, op: Any, args: Any, kwargs: Any, name: str, meta: dict[str, Any]) -> fx.Node:
+        node = self.graph.create_node("call_function", op, args, kwargs, name)
+        node.meta.update(meta)
+        return self._place(node)
+
+    def _place(self, node: fx.Node) -> fx.Node:
+        aot.pin_to_pass(node, backward=self._backward)
+        if self._backward:
+            self._in_backward.add(node)
+        return node
+
+    def _name(self, node: fx.Node) -> str:
+        again = node in self._named
+        self._named.add(node)
+        return f"{node.name}_again" if again else node.name

@@ -1,0 +1,291 @@
+"""From a training step to the planner's problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat._torch import aot
+from remat.cost.estimates import Costs
+from remat.cost.probe import Spec
+from remat.device.allocator import Allocator
+from remat.device.model import DeviceModel
+from remat.graph import nodes
+from remat.graph.joint import Step
+from remat.passes.fusion import Fusion, Kind
+from remat.passes.offload import TICKET_BYTES, Allowance
+from remat.plan.problem import Ban, Link, Op, Problem, Size, Value
+from remat.plan.reorder import reorder
+from remat.policy.answers import MUSTS, OFFLOADS
+
+CPU_RNG_STATE_BYTES = 5056
+CUTS_KEY = "remat_cuts"  # on a loop
+
+Scratch = Callable[[fx.Node, DeviceModel], int]
+
+
+class Role(Enum):
+    KERNEL = auto()
+    SNAPSHOT = auto()  # copies an input before forward overwrites it
+    RNG_STATE = auto()  # notes the generator's state before a random op
+    CALLER = auto()  # the code around the graph
+
+
+@dataclass(frozen=True)
+class Task:
+    """What an op of the problem stands for."""
+
+    role: Role
+    node: fx.Node | None = None
+    body: tuple[fx.Node, ...] = ()  # the views and inlined nodes that it reads through, in order
+
+
+@dataclass(frozen=True)
+class Lowered:
+    step: Step
+    fusion: Fusion
+    problem: Problem  # with symbolic sizes
+    bounds: dict[Any, Any]  # the value that each symbol is planned for
+    tasks: list[Task]  # one per op
+    sources: list[fx.Node | None]  # the node that yields each value
+    allowance: Allowance
+    model: DeviceModel
+
+    def expand(self, roots: Iterable[fx.Node], *, backward: bool) -> tuple[fx.Node, ...]:
+        position = {node: index for index, node in enumerate(self.step.graph.nodes)}
+        return _expand(self.step, self.fusion, roots, backward, position)[0]
+
+
+def lower(
+    step: Step,
+    fusion: Fusion,
+    scratch: Scratch,
+    costs: Costs,
+    allowance: Allowance,
+    model: DeviceModel,
+) -> Lowered:
+    builder = _Builder(step, fusion, scratch, costs, allowance, model)
+    kernels = [node for node in step.graph.nodes if builder.is_kernel(node)]
+    builder.add_start()
+    for node in kernels:
+        if node in step.forward:
+            builder.add_kernel(node)
+    boundary = builder.add_boundary()
+    for node in _just_in_time(
+        step, [node for node in kernels if node not in step.forward], builder
+    ):
+        builder.add_kernel(node)
+    builder.add_end(boundary)
+
+    problem = _with_link(Problem(tuple(builder.ops), tuple(builder.values), boundary), builder.link)
+    order = reorder(problem.bind(builder.bounds))[1]
+    problem = replace(problem, ops=tuple(problem.ops[index] for index in order))
+    tasks = [builder.tasks[index] for index in order]
+    return Lowered(step, fusion, problem, builder.bounds, tasks, builder.sources, allowance, model)
+
+
+def _with_link(problem: Problem, link: Link) -> Problem:
+    movable = sum(len(op.outputs) for op in problem.ops if op.offload_ban is not Ban.HARD)
+    if not movable:
+        return problem
+    scalars = replace(problem.values[0], size=problem.values[0].size + TICKET_BYTES * movable)
+    return replace(problem, values=(scalars, *problem.values[1:]), link=link)
+
+
+def _just_in_time(step: Step, backward: list[fx.Node], builder: _Builder) -> list[fx.Node]:
+    """Tracing may compute something from saved tensors long before a gradient needs it."""
+    pending = set(backward)
+    due = [n for n in backward if n in step.needs_tangent or step.repeat_ban(n) is Ban.HARD]
+    order = []
+    for root in due + backward:
+        stack = [root]
+        while stack:
+            leaves = builder.expansion(stack[-1])[1] if stack[-1] in pending else ()
+            missing = [p for p in map(nodes.producer_of, reversed(leaves)) if p in pending]
+            stack += missing
+            if not missing and (node := stack.pop()) in pending:
+                pending.remove(node)
+                order.append(node)
+    return order
+
+
+def _expand(
+    step: Step,
+    fusion: Fusion,
+    roots: Iterable[fx.Node],
+    backward: bool,
+    position: dict[fx.Node, int],
+) -> tuple[tuple[fx.Node, ...], tuple[fx.Node, ...]]:
+    """The inlined nodes behind `roots`, and the nodes in memory behind those."""
+    body: set[fx.Node] = set()
+    leaves: set[fx.Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if not fusion.is_inlined(node, step, backward=backward):
+            leaves.add(node)
+        elif node not in body:
+            body.add(node)
+            pending += node.all_input_nodes
+    return tuple(sorted(body, key=position.__getitem__)), tuple(
+        sorted(leaves, key=position.__getitem__)
+    )
+
+
+class _Builder:
+    def __init__(
+        self,
+        step: Step,
+        fusion: Fusion,
+        scratch: Scratch,
+        costs: Costs,
+        allowance: Allowance,
+        model: DeviceModel,
+    ) -> None:
+        self.allowance, self.link = allowance, allowance.link(step, model)
+        self.model, self.allocator = model, model.allocator
+        self.step, self.fusion, self.scratch, self.costs = step, fusion, scratch, costs
+        self.ops: list[Op] = []
+        self.tasks: list[Task] = []
+        self.values: list[Value] = []
+        self.sources: list[fx.Node | None] = []
+        self.bounds: dict[Any, Any] = {}
+        self._made: dict[fx.Node, tuple[int, ...]] = {}
+        self._snapshots: dict[fx.Node, int] = {}
+        self._position = {node: index for index, node in enumerate(step.graph.nodes)}
+        self._returned = {
+            nodes.base_of(n) for n in (*step.outputs, *step.gradients) if n is not None
+        }
+
+    def is_kernel(self, node: fx.Node) -> bool:
+        inlined = self.fusion.is_inlined(node, self.step, backward=node not in self.step.forward)
+        return node.op == "call_function" and not inlined and not nodes.is_part(node)
+
+    def expansion(self, node: fx.Node) -> tuple[tuple[fx.Node, ...], tuple[fx.Node, ...]]:
+        backward = node not in self.step.forward
+        return _expand(self.step, self.fusion, node.all_input_nodes, backward, self._position)
+
+    def add_start(self) -> None:
+        scalars = Value("the caller's scalars", self.allocator.scalars, returned=True)
+        self._add(Task(Role.CALLER), "start", outputs=(self._new_value(scalars),))
+        for node in self.step.mutated_inputs:
+            copy = self._new_value(Value(f"{node.name}_before", self._size(node)), node)
+            self._snapshots[node] = copy
+            self._add(Task(Role.SNAPSHOT, node), f"copy {node.name}", outputs=(copy,))
+
+    def add_kernel(self, node: fx.Node) -> None:
+        step = self.step
+        body, leaves = self.expansion(node)
+        ban = step.repeat_ban(node)
+        inputs = tuple(value for leaf in leaves for value in self._made.get(leaf, ()))
+        replay_inputs = tuple(self._snapshots[leaf] for leaf in leaves if leaf in self._snapshots)
+        if node not in step.forward:
+            inputs, replay_inputs = inputs + replay_inputs, ()
+        opaque = self.fusion.kind(node) is Kind.OPAQUE
+        scratch = self.scratch(node, self.model) if opaque else 0
+        if ban is not Ban.HARD and nodes.needs_rng_replay(node):
+            size = 0 if self.model.is_gpu else CPU_RNG_STATE_BYTES
+            state = self._new_value(Value(f"{node.name}_rng_state", size))
+            self._add(Task(Role.RNG_STATE, node), "rng state", outputs=(state,))
+            replay_inputs += (state,)
+            scratch += size
+
+        results = [part for part in nodes.parts(node) if not nodes.is_tuple(part)]
+        if nodes.is_tuple(node):
+            made, *used = (nodes.allocated_bytes(n, self.allocator) for n in (node, *results))
+            scratch += max(made - sum(used), 0)
+        results = results if nodes.is_tuple(node) else [node]
+        outputs = self._add_results(results)
+        self._made[node] = outputs
+        in_place = self.fusion.in_place_bytes(node, body, set(leaves) - self._returned)
+        op = Op(
+            node.name,
+            inputs,
+            outputs,
+            cost=self.costs.seconds((*body, node), leaves, self.model, opaque),
+            scratch=scratch,
+            repeat_ban=ban if outputs else Ban.HARD,
+            replay_inputs=replay_inputs,
+            offload_ban=self.allowance.ban(step, node, results),
+            in_place=self.allocator.bound(in_place),
+        )
+        if cuts := node.meta.get(CUTS_KEY):
+            op = replace(op, cuts=cuts).with_cut(cuts[0])
+        self.ops.append(op if op.offload_ban else self._offloaded_as_asked(op, results))
+        self.tasks.append(Task(Role.KERNEL, node, body))
+
+    def _offloaded_as_asked(self, op: Op, results: Sequence[fx.Node]) -> Op:
+        """To a planner, a value that has to leave is one that may not be saved."""
+        answers = [self.step.origins[result].answer for result in results]
+        if OFFLOADS.isdisjoint(answers):
+            return op
+        for index, answer in zip(op.outputs, answers, strict=True):
+            value = self.values[index]
+            if answer in OFFLOADS and value.size != 0 and not value.returned:
+                self.values[index] = replace(
+                    value, save_ban=Ban.HARD if answer in MUSTS else Ban.SOFT
+                )
+        return op.reloading(sum(2 * self.link.seconds(nodes.nbytes(result)) for result in results))
+
+    def add_boundary(self) -> int:
+        tangents = [node for node in self.step.graph.nodes if aot.is_tangent(node)]
+        self._add(Task(Role.CALLER), "boundary", outputs=self._add_results(tangents))
+        return len(self.ops) - 1
+
+    def add_end(self, boundary: int) -> None:
+        if aot.HOLDS_TANGENTS:
+            self._add(Task(Role.CALLER), "return", inputs=self.ops[boundary].outputs)
+        self._add(Task(Role.CALLER), "end", scratch=gradient_copy_bytes(self.step, self.allocator))
+
+    def _add(self, task: Task, name: str, **fields: Any) -> None:
+        self.ops.append(Op(name, repeat_ban=Ban.HARD, **fields))
+        self.tasks.append(task)
+
+    def _add_results(self, results: Sequence[fx.Node]) -> tuple[int, ...]:
+        for node in results:
+            size = 0 if aot.is_mutable(node.target) else self._size(node)
+            value = Value(node.name, size, node in self._returned, self.step.save_ban(node))
+            self._made[node] = (self._new_value(value, node),)
+        return tuple(self._made[node][0] for node in results)
+
+    def _new_value(self, value: Value, source: fx.Node | None = None) -> int:
+        self.values.append(value)
+        self.sources.append(source)
+        return len(self.values) - 1
+
+    def _size(self, node: fx.Node) -> Size:
+        tensor = node.meta.get("val")
+        if not isinstance(tensor, torch.Tensor) or tensor.device != self.step.device:
+            return 0
+        size = nodes.storage_bytes(tensor)
+        self.bounds.update(aot.bounds(size))
+        planned = aot.concrete(size)
+        return aot.expression(size) + self.allocator.bound(planned) - planned
+
+
+def gradient_copy_bytes(step: Step, allocator: Allocator) -> int:
+    """What autograd adds as it stores gradients: it copies one that it cannot simply take."""
+    primals = [n for n in step.graph.find_nodes(op="placeholder") if not aot.is_backward_input(n)]
+    pairs = zip(reversed(primals), reversed(step.gradients), strict=False)
+    lasting, passing, taken = 0, 0, set()
+    for primal, gradient in pairs:
+        if gradient is None or not all(
+            isinstance(t := n.meta.get("val"), torch.Tensor) and t.layout is torch.strided
+            for n in (primal, gradient)
+        ):
+            continue
+        wanted, given = Spec.of(primal.meta["val"]), Spec.of(gradient.meta["val"])
+        size = aot.concrete(gradient.meta["val"].numel()) * given.dtype.itemsize
+        base = nodes.base_of(gradient)
+        strides = zip(given.size, given.stride, wanted.stride, strict=False)
+        if base in taken or (given.nbytes < size or nodes.nbytes(base) > size):
+            lasting += allocator.bound(size)
+        elif any(n > 1 and a != b for n, a, b in strides):
+            passing = max(passing, allocator.bound(size))
+        taken.add(base)
+    return lasting + passing

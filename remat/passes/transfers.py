@@ -1,0 +1,89 @@
+"""Writes a plan's transfers into the graph that is being emitted."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat._torch import aot
+from remat.cost.scratch import SCRATCH_KEY
+from remat.graph import nodes
+from remat.passes import offload
+from remat.passes.lower import Lowered
+from remat.plan.transfers import Traffic
+
+aten = torch.ops.aten
+
+INCOMING_KEY = "remat_incoming"  # on a fetch: the bytes that its ticket holds
+
+
+class Courier:
+    """`add(op, args, kwargs, name, meta)` appends a node, and `latest` maps each node to its copy."""
+
+    def __init__(
+        self,
+        lowered: Lowered,
+        traffic: Traffic,
+        add: Callable[..., fx.Node],
+        latest: dict[fx.Node, fx.Node],
+    ) -> None:
+        self._lowered, self._add, self._latest = lowered, add, latest
+        self._due: defaultdict[int, list[tuple[Callable[[fx.Node], None], Any]]] = defaultdict(list)
+        for action, moves, moment in (
+            (self._send, traffic.sends, "start"),
+            (self._release, traffic.sends, "end"),
+            (self._fetch, traffic.fetches, "start"),
+            (self._arrive, traffic.fetches, "end"),
+        ):
+            for move in moves:
+                self._due[getattr(move, moment)].append((action, lowered.sources[move.value]))
+        self._sent: dict[fx.Node, fx.Node] = {}
+        self._tickets: dict[fx.Node, fx.Node] = {}
+        self._layouts: dict[fx.Node, list[list[Any]]] = {}
+        self._incoming: defaultdict[fx.Node, list[fx.Node]] = defaultdict(list)
+
+    def after(self, step: int) -> None:
+        for action, node in self._due.pop(step, ()):
+            action(node)
+
+    def _send(self, node: fx.Node) -> None:
+        sent = self._sent[node] = self._latest[node]
+        value = node.meta["val"]
+        self._layouts[node] = [
+            [self._size(reader, sent, dim, size) for dim, size in enumerate(sizes)]
+            for reader, sizes in (
+                (aten.sym_size.int, value.shape),
+                (aten.sym_stride.int, value.stride()),
+            )
+        ]
+        folder = self._lowered.allowance.folder_of(self._lowered.step, node)
+        self._tickets[node] = self._call(offload.SEND, node, "sent", sent, folder)
+        aot.fix_operand_strides(self._tickets[node])
+
+    def _release(self, node: fx.Node) -> None:
+        arguments = self._tickets[node], self._sent[node]
+        self._tickets[node] = self._call(offload.RELEASE, node, "away", *arguments)
+
+    def _fetch(self, node: fx.Node) -> None:
+        ticket = self._call(offload.FETCH, node, "coming", self._tickets[node])
+        ticket.meta[INCOMING_KEY] = nodes.nbytes(node)
+        self._incoming[node].append(ticket)
+
+    def _arrive(self, node: fx.Node) -> None:
+        ticket, value = self._incoming[node].pop(0), node.meta["val"]
+        arguments = ticket, *self._layouts[node], value.dtype, value.device
+        self._latest[node] = self._call(offload.ARRIVE, node, "back", *arguments)
+
+    def _size(self, reader: Any, tensor: fx.Node, dim: int, size: Any) -> fx.Node | int:
+        if isinstance(known := aot.expression(size), int):
+            return known
+        return self._add(reader, (tensor, dim), {}, f"{tensor.name}_size", {"val": size})
+
+    def _call(self, op: Any, node: fx.Node, suffix: str, *args: Any) -> fx.Node:
+        with aot.faking(node.meta["val"].fake_mode):
+            value = op(*fx.node.map_arg(args, lambda arg: arg.meta["val"]))
+        return self._add(op, args, {}, f"{node.name}_{suffix}", {"val": value, SCRATCH_KEY: 0})

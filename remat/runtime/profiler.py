@@ -1,0 +1,171 @@
+"""Watches one step, to learn what is held beside the graphs' own tensors at each moment."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from remat._torch import autograd, is_distributed
+from remat.device.model import model_of
+from remat.plan.allocate import Moment, Span, Trace
+from remat.runtime import eager_estimate
+from remat.runtime.eager_estimate import Node
+from remat.runtime.storages import Census, Sample
+
+# Each of the first calls searches the heap. A step of thousands of calls would take too long.
+_ALWAYS_SEARCHED, _THEN_EVERY = 32, 32
+
+
+@dataclass
+class _Moment:
+    """It holds the most that any of its `samples` did, each with some more bytes."""
+
+    samples: list[tuple[Sample, int]]
+    guessed: int = 0
+    weights: list[weakref.ref[torch.Tensor]] = field(default_factory=list)  # of a graph beside it
+
+
+@dataclass
+class _Call:
+    start: int
+    node: weakref.ref[Node] | None = None
+    weights: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    end: int | None = None
+    has_backward: bool = False
+
+
+class Observer:
+    """Its methods are called in the step's order. It keeps no tensor and no autograd node alive."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._model = model_of(device)
+        self._census = Census(self._model)
+        self._thread = threading.get_ident()
+        self._moments: list[_Moment] = []
+        self._calls: list[_Call] = []
+        self._latest = Sample({}, 0)  # as the last graph returned
+        self._walked: set[int] = set()
+        self._order: list[Node] | None = None  # backward's nodes, less those that have run
+        self._waiting: dict[tuple[Node, int], int] = {}  # gradients for nodes yet to run
+        self._leaves: list[weakref.ref[torch.Tensor]] = []  # that backward has reached
+
+    def before_forward(self, args: Sequence[Any]) -> None:
+        nodes = list(eager_estimate.ancestors(eager_estimate.makers(args), self._is_unwalked))
+        self._walked.update(map(autograd.node_number, nodes))
+        if self._calls:
+            self._search()
+        else:
+            self._census.begin(lambda node: not self._is_unwalked(node))
+        self._census.note_operands([*args, *(t for n in nodes for t in autograd.saved_by(n))])
+        self._close_dead_calls()
+        sample = self._census.sample()
+        weights = [weakref.ref[torch.Tensor](arg) for arg in args if isinstance(arg, nn.Parameter)]
+        guessed = eager_estimate.temporaries(nodes, self._model)
+        self._moments.append(_Moment([(self._latest, 0), (sample, 0)], guessed, weights))
+        self._calls.append(_Call(len(self._moments), weights=weights))
+        self._moments.append(_Moment([(sample, 0)]))
+
+    def after_forward(self, node: Node | None, outputs: Sequence[Any]) -> None:
+        self._census.note(outputs, are_new=True)
+        if node is not None:
+            self._census.note_saved_by_graph(autograd.saved_by(node))
+            self._calls[-1].node = weakref.ref(node)
+            self._walked.add(autograd.node_number(node))
+        self._latest = self._census.sample()
+
+    def before_backward(self, index: int, tangents: Sequence[Any]) -> None:
+        call, is_first = self._calls[index], self._order is None
+        assert call.node is not None
+        node = call.node()
+        if self._order is None:
+            gc.collect()  # tracing leaves cycles that hold the real tensors of the frames it saw
+            roots = node, *autograd.backward_roots(self._thread)
+            self._order = eager_estimate.backward_order(roots)[::-1]
+            self._close_dead_calls()
+        ran = self._pass_over(until=node)
+        self._census.note(tangents, are_new=True)
+        if is_first or is_distributed():  # FSDP's hooks make buffers of their own
+            self._search()
+        handed = sum(self._waiting.pop(e) for e in list(self._waiting) if e[0] is node)
+        waiting, sample = sum(self._waiting.values()), self._census.sample(without=tangents)
+
+        eager = _Moment([(sample, waiting + handed)], weights=call.weights)
+        if is_first:
+            # The loss may have held both what backward has since freed, and what is still there.
+            eager.samples.append((self._latest, waiting + handed))
+            both = min(sample.beyond(self._latest), self._latest.beyond(sample))
+            eager.guessed = both + max(
+                eager_estimate.loss_peak(ran, self._model) - waiting - handed, 0
+            )
+        else:
+            eager.guessed = eager_estimate.temporaries(ran, self._model)
+        call.end, call.has_backward = len(self._moments) + 1, True
+        self._moments += eager, _Moment([(sample, waiting + self._model.allocator.scalars)])
+        self._send_gradients(node)
+
+    def finish(self) -> Trace:
+        ran = self._pass_over(until=None)
+        last = [(self._census.sample(), 0)]
+        weights = self._calls[0].weights
+        self._moments.append(_Moment(last, eager_estimate.temporaries(ran, self._model), weights))
+        self._waiting.clear()
+        spans = (Span(c.start, c.end or len(self._moments), c.has_backward) for c in self._calls)
+        return Trace(tuple(map(self._resolve, self._moments)), tuple(spans))
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of what this rank trains."""
+        weights = [leaf for ref in self._leaves if isinstance(leaf := ref(), nn.Parameter)]
+        ranks = torch.distributed.get_world_size() if is_distributed() else 1
+        return sum(w.nbytes // (ranks if autograd.is_resharded(w) else 1) for w in weights)
+
+    def _resolve(self, moment: _Moment) -> Moment:
+        totals = (
+            (self._census.held(sample) + more, sample.gradient_bytes)
+            for sample, more in moment.samples
+        )
+        seen, gradients = max(totals, key=sum)
+        # FSDP gathers weights, and scatters their gradients, through two buffers of their size.
+        weights = (weight for ref in moment.weights if (weight := ref()) is not None)
+        gathered = sum(weight.nbytes for weight in weights if autograd.is_resharded(weight))
+        buffers = 2 * self._model.allocator.bound(gathered)
+        return Moment(seen, gradients, moment.guessed + buffers)
+
+    def _pass_over(self, until: Node | None) -> list[Node]:
+        """Account for the nodes that backward has run before `until`, and return them."""
+        ran: list[Node] = []
+        while self._order and (node := self._order.pop()) is not until:
+            ran.append(node)
+            self._send_gradients(node)
+            if (leaf := eager_estimate.leaf_of(node)) is not None:
+                self._leaves.append(weakref.ref(leaf))
+        done = set(ran)
+        self._waiting = {edge: size for edge, size in self._waiting.items() if edge[0] not in done}
+        leaves = (leaf for node in ran if (leaf := eager_estimate.leaf_of(node)) is not None)
+        self._census.note_gradients(leaf.grad for leaf in leaves)
+        return ran
+
+    def _send_gradients(self, node: Node) -> None:
+        for edge in node.next_functions:
+            if edge[0] is not None:
+                self._waiting[edge] = eager_estimate.edge_bytes(edge, self._model)
+
+    def _close_dead_calls(self) -> None:
+        for call in self._calls:
+            if call.end is None and (call.node is None or call.node() is None):
+                call.end = len(self._moments) + 1
+
+    def _is_unwalked(self, node: Node) -> bool:
+        return autograd.node_number(node) not in self._walked
+
+    def _search(self) -> None:
+        count = len(self._moments) // 2
+        if count < _ALWAYS_SEARCHED or count % _THEN_EVERY == 0 or is_distributed() or self._order:
+            self._census.search()

@@ -1,0 +1,61 @@
+"""The user's budget, in bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+from remat.budget import Bytes, Fit, Least, Share
+from remat.device.allocator import allocator_of
+from remat.device.memory import free_bytes
+from remat.plan.allocate import UNLIMITED
+from remat.runtime.optimizers import OptimizerState
+
+# Of the free memory, for fragmentation and for what libraries and the compiler take. An allocator that
+# cannot join its segments loses more to the gaps between tensors.
+_MARGIN, _MARGIN_WITH_FIXED_SEGMENTS = 0.1, 0.15
+_NEGLIGIBLE = 64
+
+
+class Limit:
+    """Made before the first step has allocated anything of its own."""
+
+    def __init__(
+        self,
+        budget: Bytes | Share | Least | Fit,
+        device: torch.device,
+        weights: Iterable[torch.Tensor],
+    ) -> None:
+        self._budget, self._usable, self._optimizer = budget, 0, OptimizerState()
+        if isinstance(budget, Fit):
+            margin = _MARGIN_WITH_FIXED_SEGMENTS if allocator_of(device).unsplit else _MARGIN
+            self._usable = int((1 - margin) * free_bytes(device))
+            self._optimizer = OptimizerState.of(weights)
+
+    @property
+    def is_given(self) -> bool:
+        """As against "min", which is whatever can be reached."""
+        return not isinstance(self._budget, Least)
+
+    @property
+    def negligible(self) -> int:
+        """A peak that leaves nearly all of the budget to the rest of the step."""
+        target = self.target(0)
+        return target.count // _NEGLIGIBLE if isinstance(target, Bytes) else 0
+
+    def target(self, weight_bytes: int) -> Bytes | Share | Least:
+        """For a graph that is the whole step."""
+        if not isinstance(self._budget, Fit):
+            return self._budget
+        room = max(self._usable - self._optimizer.to_come(weight_bytes), 1)
+        # Rounded down to five bits, so that a later run is likely to find its plan in the cache.
+        dropped = max(room.bit_length() - 5, 0)
+        return Bytes(room >> dropped << dropped)
+
+    def resolve(self, least: int, baseline: Callable[[], int], weight_bytes: int) -> int:
+        target = self.target(weight_bytes)
+        if isinstance(target, Share):
+            # The whole is the peak with no budget, however much eager code adds to it.
+            return int(target.fraction * baseline()) if target.fraction < 1 else UNLIMITED
+        return target.count if isinstance(target, Bytes) else least

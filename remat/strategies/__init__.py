@@ -1,0 +1,1 @@
+"""Chooses which of a model's layers to checkpoint eagerly."""
