@@ -41,7 +41,7 @@ def least_added_cost(problem, budget, seconds):
 def _add_stage(program, problem, stage, budget):
     """("held", t, v) is carried into stage t. ("until", t, v, i) is still held as op i runs in it."""
     ops, sizes, producers = problem.ops, problem.sizes, problem.producers
-    runnable = [i for i in range(stage) if ops[i].repeat_ban is not Ban.HARD] + [stage]
+    runnable = [i for i in range(stage) if ops[i].recompute_ban is not Ban.HARD] + [stage]
     made = [value for value, op in producers.items() if op <= stage]
     readers = {v: [i for i in runnable if v in ops[i].inputs] for v in made}
     program.at_most({("run", stage, stage): -1}, -1)

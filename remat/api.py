@@ -98,7 +98,7 @@ def explain(
         raise TypeError("pass the model's inputs as a tuple of args, or a dict as kwargs=")
     if optimizer not in STATES_PER_WEIGHT:
         raise ValueError(f'optimizer={optimizer!r} is unknown. Pass "adam", "momentum" or "sgd".')
-    question = explaining.Question(
+    question = explaining.ExplainOptions(
         *(as_policy(policy), parse_budget(budget), compiler, options),
         device=_target_device(model, device),
         optimizer=optimizer,
@@ -133,7 +133,7 @@ def _options(
 ) -> Options:
     check_torch()
     from remat.compile.request import Options
-    from remat.passes.offload import Allowance
+    from remat.passes.offload import OffloadConfig
     from remat.runtime.captured import COMPILERS
 
     if not isinstance(compiler, str) or compiler not in COMPILERS:
@@ -143,7 +143,7 @@ def _options(
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     folder = checked_folder(offload_dir)
-    return Options(measure_costs, slicing, Allowance(folder, cpu_offload or bool(folder)))
+    return Options(measure_costs, slicing, OffloadConfig(folder, cpu_offload or bool(folder)))
 
 
 def _check_model(model: object) -> None:

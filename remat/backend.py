@@ -14,18 +14,18 @@ from torch import fx, nn
 from remat._torch import dynamo, settings
 from remat._torch.fallbacks import Fallbacks
 from remat.budget import Budget
-from remat.capture.annotate import Survey
-from remat.capture.remap import Placement, Placements
+from remat.capture.annotate import Annotator
+from remat.capture.remap import FqnRemap, FqnRemaps
 from remat.compile.request import Options, Request
 from remat.device.memory import main_device
 from remat.errors import AnswerTypeError, RematError
 from remat.policy.answers import Policy
 from remat.report.records import EagerReport, GraphReport
 from remat.report.report import Report
-from remat.runtime.captured import Graph, NoBackwardError, compile_with
-from remat.runtime.controller import Conductor
+from remat.runtime.captured import CapturedGraph, NoBackwardError, compile_with
+from remat.runtime.controller import StepController
 from remat.runtime.menu import Variant
-from remat.runtime.resolver import Limit
+from remat.runtime.resolver import BudgetResolver
 
 _NO_CUDA_GRAPHS = (
     'remat: CUDA graphs, which mode="reduce-overhead" and "max-autotune" ask for, are off under a '
@@ -53,8 +53,10 @@ class Backend:
     ) -> None:
         self._policy, self._budget, self._compiler, self._model = policy, budget, compiler, model
         self._options = options
-        self._conductor: Conductor | None = None  # made with the first graph, if there is a budget
-        self._unbudgeted: dict[tuple[Variant, Placement], None] = {}
+        self._controller: StepController | None = (
+            None  # made with the first graph, if there is a budget
+        )
+        self._unbudgeted: dict[tuple[Variant, FqnRemap], None] = {}
         self._fallbacks = Fallbacks()
 
     def __call__(
@@ -91,14 +93,16 @@ class Backend:
 
     def report(self) -> Report:
         """Under a budget, the plans for a step like the latest. Otherwise, every graph so far."""
-        calls, step = self._conductor.plans() if self._conductor else (list(self._unbudgeted), None)
+        calls, step = (
+            self._controller.plans() if self._controller else (list(self._unbudgeted), None)
+        )
         graphs = (_placed(*call, count) for call, count in Counter(calls).items())
         eager = (EagerReport(*fallback) for fallback in self._fallbacks.collect())
         return Report(tuple(graphs), step, tuple(eager))
 
     def graphs(self) -> str:
         """Lists the forward and backward graphs of the plans that `report` describes."""
-        calls = self._conductor.plans()[0] if self._conductor else self._unbudgeted
+        calls = self._controller.plans()[0] if self._controller else self._unbudgeted
         texts = list(dict.fromkeys(variant.outcome.listing for variant, _ in calls))
         numbered = (f"# graph {number}\n{text}" for number, text in enumerate(texts, 1))
         return "\n".join(numbered if len(texts) > 1 else texts)
@@ -107,12 +111,12 @@ class Backend:
         self, gm: fx.GraphModule, inputs: Sequence[Any], chosen: Collection[str]
     ) -> Callable[..., Any]:
         draws_as_eager = self._compiler == "aten" or settings.draws_as_eager()
-        survey = Survey(gm, inputs, self._policy, self._model, draws_as_eager=draws_as_eager)
-        request = Request(survey.sites(Placement()), None, self._options)
-        if not survey.may_need_gradients:
+        annotator = Annotator(gm, inputs, self._policy, self._model, draws_as_eager=draws_as_eager)
+        request = Request(annotator.sites(FqnRemap()), None, self._options)
+        if not annotator.may_need_gradients:
             return compile_with(self._compiler, gm, inputs, request)[0]
         with settings.applied(self._settings_for_the_budget(gm, chosen)):
-            return self._compile_for_training(gm, inputs, survey, request)
+            return self._compile_for_training(gm, inputs, annotator, request)
 
     def _settings_for_the_budget(
         self, gm: fx.GraphModule, chosen: Collection[str]
@@ -128,51 +132,53 @@ class Backend:
         return settings.for_a_budget_on_a_gpu(chosen)
 
     def _compile_for_training(
-        self, gm: fx.GraphModule, inputs: Sequence[Any], survey: Survey, request: Request
+        self, gm: fx.GraphModule, inputs: Sequence[Any], annotator: Annotator, request: Request
     ) -> Callable[..., Any]:
-        graph = Graph.of(gm, inputs, self._compiler, request)
-        if self._budget is not None and self._conductor is None:
+        graph = CapturedGraph.of(gm, inputs, self._compiler, request)
+        if self._budget is not None and self._controller is None:
             weights = (value for value in inputs if isinstance(value, nn.Parameter))
-            self._conductor = Conductor(Limit(self._budget, graph.device, weights), graph.device)
+            self._controller = StepController(
+                BudgetResolver(self._budget, graph.device, weights), graph.device
+            )
         with graph.while_traced(inputs):
-            if self._conductor:
-                self._conductor.open(graph, is_sole=lambda: dynamo.times_attached(self) <= 1)
+            if self._controller:
+                self._controller.open(graph, is_sole=lambda: dynamo.times_attached(self) <= 1)
             else:
-                self._unbudgeted[graph.fastest, Placement()] = None
-        if self._model is None and self._conductor is None:
+                self._unbudgeted[graph.fastest, FqnRemap()] = None
+        if self._model is None and self._controller is None:
             return graph.fastest.run
-        return self._dispatcher(graph, survey, inputs)
+        return self._dispatcher(graph, annotator, inputs)
 
     def _dispatcher(
-        self, traced: Graph, survey: Survey, inputs: Sequence[Any]
+        self, traced: CapturedGraph, annotator: Annotator, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
         """Blocks that share Dynamo's graph share its plans too, if the policy treats them alike."""
-        placements = None if self._model is None else Placements(self._model, inputs)
-        graphs = {Placement(): traced}
+        remaps = None if self._model is None else FqnRemaps(self._model, inputs)
+        graphs = {FqnRemap(): traced}
 
-        def graph_at(placement: Placement) -> Graph:
-            request = replace(traced.request, sites=survey.sites(placement))
+        def graph_at(remap: FqnRemap) -> CapturedGraph:
+            request = replace(traced.request, sites=annotator.sites(remap))
             twins = (graph for graph in graphs.values() if graph.request == request)
             return next(twins, None) or traced.twin(request)
 
         def run(*args: Any) -> Any:
             if dynamo.is_compiling():
                 return traced.first.run(*args)
-            placement = placements.of(args) if placements else Placement()
-            if placement not in graphs:
-                graphs[placement] = graph_at(placement)
-            if self._conductor:
-                return self._conductor.call(graphs[placement], placement, args)
-            variant = graphs[placement].fastest
-            self._unbudgeted[variant, placement] = None
+            remap = remaps.of(args) if remaps else FqnRemap()
+            if remap not in graphs:
+                graphs[remap] = graph_at(remap)
+            if self._controller:
+                return self._controller.call(graphs[remap], remap, args)
+            variant = graphs[remap].fastest
+            self._unbudgeted[variant, remap] = None
             return variant.run(*args)
 
         return torch.compiler.disable(run)
 
 
-def _placed(variant: Variant, placement: Placement, calls: int) -> GraphReport:
+def _placed(variant: Variant, remap: FqnRemap, calls: int) -> GraphReport:
     report = variant.outcome.report
-    tensors = tuple(replace(t, module=placement.path(t.module)) for t in report.tensors)
+    tensors = tuple(replace(t, module=remap.path(t.module)) for t in report.tensors)
     return replace(
         report, tensors=tensors, calls=calls, sizes=variant.labelled_bounds | report.sizes
     )

@@ -14,8 +14,8 @@ from torch import fx, nn
 from remat._torch import absent_gpu, aot, dynamo, inductor, settings, tree_leaves, tree_map_only
 from remat._torch.inductor.patches import Keyed
 from remat.budget import Budget, Fit
-from remat.capture.annotate import Survey
-from remat.capture.remap import Placement
+from remat.capture.annotate import Annotator
+from remat.capture.remap import FqnRemap
 from remat.compile.describe import describe_or_refuse
 from remat.compile.inductor.attempt import INDUCTOR
 from remat.compile.plan import Planner
@@ -23,22 +23,22 @@ from remat.compile.request import Options, Request
 from remat.cost import scratch
 from remat.device import model as device_model
 from remat.errors import AnswerTypeError, RematError
-from remat.graph.annotations import inherit
+from remat.graph.annotations import propagate_annotations
 from remat.ops import Trait, ops_with
 from remat.passes.target import ATEN
 from remat.plan.solve import curve
 from remat.policy.answers import Policy
-from remat.report.records import GraphReport, Outlook, Point
+from remat.report.records import DeviceEstimate, GraphReport, Point
 from remat.report.report import Report
 from remat.runtime.optimizers import STATES_PER_WEIGHT
-from remat.runtime.resolver import Limit
+from remat.runtime.resolver import BudgetResolver
 
 Findings: TypeAlias = tuple[GraphReport, tuple[Point, ...]]
 """The plan that was asked for, and the curve of the others."""
 
 
 @dataclass(frozen=True)
-class Question:
+class ExplainOptions:
     policy: Policy | None
     budget: Budget
     compiler: str
@@ -71,12 +71,12 @@ def _trained_bytes(model: nn.Module) -> int:
 
 
 def explain(
-    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], question: Question
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], question: ExplainOptions
 ) -> Report:
     if isinstance(question.budget, Fit):
         if question.device_is_absent:
             raise ValueError('budget="fit" needs the device itself. Pass a size such as "6GiB".')
-        limit = Limit(question.budget, question.device, model.parameters())
+        limit = BudgetResolver(question.budget, question.device, model.parameters())
         question = replace(question, budget=limit.target(_trained_bytes(model)))
     device, notes = question.device, []
     tracing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
@@ -95,7 +95,7 @@ def explain(
             graph, points = _traced(_exported(twin, args, kwargs, broken), args, kwargs, question)
             notes.append("the model has graph breaks, and is planned here as if it had none.")
     weights, states = held_before(model, question.optimizer)
-    outlook = Outlook(str(question.device), weights, states, points, tuple(notes))
+    outlook = DeviceEstimate(str(question.device), weights, states, points, tuple(notes))
     return Report((graph,), outlook=outlook)
 
 
@@ -141,7 +141,7 @@ def _exported(model: nn.Module, args: Any, kwargs: Any, broken: Exception) -> nn
         ) from broken
 
 
-def _traced(model: nn.Module, args: Any, kwargs: Any, question: Question) -> Findings:
+def _traced(model: nn.Module, args: Any, kwargs: Any, question: ExplainOptions) -> Findings:
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., NoReturn]:
         try:
             _plan(gm, inputs, model, question)
@@ -168,13 +168,15 @@ def _nothing_to_train() -> ValueError:
     return ValueError("no output of the model needs a gradient. Unfreeze some of its parameters.")
 
 
-def _plan(gm: fx.GraphModule, inputs: Sequence[Any], model: nn.Module, question: Question) -> None:
+def _plan(
+    gm: fx.GraphModule, inputs: Sequence[Any], model: nn.Module, question: ExplainOptions
+) -> None:
     is_aten = question.compiler == ATEN.name
-    survey = Survey(gm, inputs, question.policy, model, draws_as_eager=is_aten)
-    if not survey.may_need_gradients:
+    annotator = Annotator(gm, inputs, question.policy, model, draws_as_eager=is_aten)
+    if not annotator.may_need_gradients:
         return
     with absent_gpu.with_overrides() if question.device_is_absent else contextlib.nullcontext():
-        sites = survey.sites(Placement())
+        sites = annotator.sites(FqnRemap())
     question.progress("tracing backward")
     partitioner = _Partitioner(Request(sites, None, question.options), question)
     if is_aten:
@@ -187,7 +189,7 @@ def _plan(gm: fx.GraphModule, inputs: Sequence[Any], model: nn.Module, question:
 @dataclass
 class _Partitioner(Keyed, inductor.CustomPartitionerFn):
     request: Request
-    question: Question
+    question: ExplainOptions
     key = "remat.explain"
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> NoReturn:
@@ -201,17 +203,17 @@ class _Partitioner(Keyed, inductor.CustomPartitionerFn):
             if question.device_is_absent
             else device_model.model_of,
         )
-        origins = inherit(gm.graph, self.request.sites)
-        planner = self.request.planner(gm, origins, kwargs["num_fwd_outputs"], compiler)
+        annotations = propagate_annotations(gm.graph, self.request.sites)
+        planner = self.request.planner(gm, annotations, kwargs["num_fwd_outputs"], compiler)
         raise _AnsweredError(_findings(planner, question))
 
 
-def _findings(planner: Planner, question: Question) -> Findings:
+def _findings(planner: Planner, question: ExplainOptions) -> Findings:
     assert not isinstance(question.budget, Fit)
     plan = planner.plan(question.budget)
     graph = describe_or_refuse(plan, question.compiler)
     question.progress("trying other budgets")
-    cost = plan.forms[0].cost
-    choices = curve(planner.forms, plan.choice)
-    points = tuple(Point(choice.peak, choice.added_cost / cost) for choice in choices)
+    cost = plan.candidates[0].cost
+    solutions = curve(planner.candidates, plan.solution)
+    points = tuple(Point(solution.peak, solution.added_cost / cost) for solution in solutions)
     return graph, points

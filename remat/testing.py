@@ -19,8 +19,8 @@ from remat._torch import TorchDispatchMode, tree_leaves, tree_map_only
 from remat.api import remat_backend
 from remat.budget import format_bytes
 from remat.device.memory import main_device
-from remat.eager.state.ambient import Reading, default_generators, host_generators
-from remat.eager.state.reachable import Reach
+from remat.eager.state.ambient import StateSnapshot, default_generators, host_generators
+from remat.eager.state.reachable import ReachableState
 from remat.eager.state.tables import Contents
 from remat.report.measure import measure
 from remat.report.report import Report
@@ -151,7 +151,7 @@ class _TrainingStep:
         try:
             for tensor, _ in gradients:
                 tensor.grad = None
-            with Reading(self._generators(state)).revisited():
+            with StateSnapshot(self._generators(state)).revisited():
                 yield
         finally:
             contents.put_back(contents.now())
@@ -163,10 +163,10 @@ class _TrainingStep:
             for tensor, gradient in gradients:
                 tensor.grad = gradient
 
-    def _reachable(self) -> Reach:
-        return Reach(self._function, [*self._args, *self._kwargs.values()])
+    def _reachable(self) -> ReachableState:
+        return ReachableState(self._function, [*self._args, *self._kwargs.values()])
 
-    def _generators(self, state: Reach) -> list[Any]:
+    def _generators(self, state: ReachableState) -> list[Any]:
         devices = {tensor.device for _, tensor in state.tensors}
         return [*default_generators(devices), *host_generators(), *state.generators]
 
@@ -196,7 +196,9 @@ def _comparable(outputs: Any) -> list[Any]:
     found: list[Any] = []
     for leaf in tree_leaves(outputs):
         is_plain = isinstance(leaf, (torch.Tensor, int, float))
-        found += [leaf] if is_plain else [tensor for _, tensor in Reach(None, [leaf]).tensors]
+        found += (
+            [leaf] if is_plain else [tensor for _, tensor in ReachableState(None, [leaf]).tensors]
+        )
     return found
 
 

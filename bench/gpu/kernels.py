@@ -11,7 +11,7 @@ from bench.harness import seconds
 from remat.cost import estimates
 from remat.device.model import model_of
 from remat.graph import nodes
-from remat.offload.storage import Parcel
+from remat.offload.storage import OffloadedStorage
 from remat.passes import offload
 
 HALF = torch.bfloat16
@@ -57,9 +57,9 @@ def offload_bandwidths():
     data, found = torch.zeros(2**28, dtype=torch.uint8, device="cuda"), {}
     with tempfile.TemporaryDirectory() as folder:
         for tier, place, link in (("host", None, offload.PINNED), ("files", folder, offload.DRIVE)):
-            parcel = Parcel(data, place)
+            parcel = OffloadedStorage(data, place)
             parcel.release()
-            out = _median_seconds(lambda place=place: Parcel(data, place).release())
+            out = _median_seconds(lambda place=place: OffloadedStorage(data, place).release())
             back = _median_seconds(lambda parcel=parcel: parcel.fetch().wait())
             found[tier] = {
                 "out": len(data) / out,

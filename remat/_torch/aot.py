@@ -112,7 +112,7 @@ def fix_operand_strides(node: fx.Node) -> None:
 
 
 @contextlib.contextmanager
-def faking(mode: FakeTensorMode) -> Iterator[None]:
+def fake_mode_scope(mode: FakeTensorMode) -> Iterator[None]:
     """Ops give the dtypes of their arguments, whatever the autocast state of the compile."""
     with (
         unset_fake_temporarily(),
@@ -199,14 +199,14 @@ def _bounds(expr: sympy.Expr, env: Any) -> dict[sympy.Symbol, Any]:
     return found
 
 
-def concrete(value: Any) -> Any:
+def size_hint(value: Any) -> Any:
     """A symbolic number at its `bounds`, without adding a guard. Anything else is unchanged."""
     if not isinstance(value, SYMBOLIC):
         return value
     return value.node.pytype(value.node.expr.xreplace(bounds(value)))
 
 
-def concrete_expression(expr: int | sympy.Expr, env: Any) -> int:
+def expression_hint(expr: int | sympy.Expr, env: Any) -> int:
     return expr if isinstance(expr, int) else int(expr.xreplace(_bounds(expr, env)))
 
 

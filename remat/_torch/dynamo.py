@@ -28,7 +28,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from remat._torch import tree_leaves
-from remat._torch.aot import SYMBOLIC, concrete
+from remat._torch.aot import SYMBOLIC, size_hint
 
 __all__ = ["FakeTensor", "TorchDynamoException", "cache_dir", "disable", "functorch_config"]
 
@@ -206,7 +206,7 @@ def concrete_inputs(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
             and not real.is_nested
         ):
             sizes.update(zip(map(str, traced.shape), real.shape, strict=True))
-    return [concrete(sizes.get(str(v), v)) if isinstance(v, SYMBOLIC) else v for v in inputs]
+    return [size_hint(sizes.get(str(v), v)) if isinstance(v, SYMBOLIC) else v for v in inputs]
 
 
 def frame_variable(scope: str, name: str) -> Any:

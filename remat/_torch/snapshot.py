@@ -28,7 +28,7 @@ class UnmetAssumptionError(Exception):
     """Raised before a graph runs on sizes that its compiler took to be impossible."""
 
 
-class Scene:
+class CompileSnapshot:
     """The inputs and settings that a backend was called with. It holds no real tensor."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:

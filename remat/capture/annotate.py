@@ -22,11 +22,11 @@ from remat._torch import (
     storage_id,
     tree_leaves,
 )
-from remat.capture.fqn import Paths
+from remat.capture.fqn import FqnResolver
 from remat.capture.masks import drop_causal_masks
 from remat.capture.regions import Region, dissolve_regions
-from remat.capture.remap import Placement
-from remat.graph.annotations import SITE_KEY, Origin, Site, source_line
+from remat.capture.remap import FqnRemap
+from remat.graph.annotations import SITE_KEY, Annotation, Site, source_line
 from remat.graph.nodes import subgraphs
 from remat.policy.answers import (
     CheckpointPolicy,
@@ -48,7 +48,7 @@ _TRANSPARENT = {
 }
 
 
-class Survey:
+class Annotator:
     """Prepares a graph in place, and makes a site for each node, whose number the node carries."""
 
     def __init__(
@@ -61,15 +61,15 @@ class Survey:
         draws_as_eager: bool,
     ) -> None:
         self._gm, self._policy = gm, policy
-        self._regions, self._paths = dissolve_regions(gm), Paths(model)
+        self._regions, self._paths = dissolve_regions(gm), FqnResolver(model)
         self.may_need_gradients = _may_need_gradients(gm)
         if self.may_need_gradients:
             drop_causal_masks(gm, keeps_draws=draws_as_eager)
-        self._origins: dict[fx.Node, Origin] = {}
+        self._annotations: dict[fx.Node, Annotation] = {}
         for node in gm.graph.nodes:
             around = self._regions.get(node, ())
-            _tag(node, len(self._origins))
-            self._origins[node] = Origin(
+            _tag(node, len(self._annotations))
+            self._annotations[node] = Annotation(
                 module=self._paths.of(node),
                 source=source_line(node),
                 region=around[0].number if around else None,
@@ -84,15 +84,15 @@ class Survey:
             asked = dynamo.concrete_inputs(gm, inputs) if self._policies else ()
             self._inputs = [fake(value) for value in asked]
 
-    def sites(self, placement: Placement) -> list[Site]:
+    def sites(self, remap: FqnRemap) -> list[Site]:
         """With the policies' answers for a call at this place in the model."""
-        sites = {node: Site(origin, []) for node, origin in self._origins.items()}
+        sites = {node: Site(annotation, []) for node, annotation in self._annotations.items()}
         if self._policies:
             with dynamo.scratch_fake_mode() as fake:
-                surveyor = _Surveyor(
-                    self._gm, sites, self._regions, self._paths, self._policy, placement
+                interpreter = _PolicyInterpreter(
+                    self._gm, sites, self._regions, self._paths, self._policy, remap
                 )
-                surveyor.run(*map(fake, self._inputs))
+                interpreter.run(*map(fake, self._inputs))
         for each in self._policies if self._is_whole else ():
             warn_unmatched(each, self._paths.known() if each is self._policy else ())
         return list(sites.values())
@@ -110,20 +110,20 @@ def _tag(node: fx.Node, site: int) -> None:
             _tag(inner, site)
 
 
-class _Surveyor(fx.Interpreter):
+class _PolicyInterpreter(fx.Interpreter):
     def __init__(
         self,
         gm: fx.GraphModule,
         sites: dict[fx.Node, Site],
         regions: dict[fx.Node, tuple[Region, ...]],
-        paths: Paths,
+        paths: FqnResolver,
         policy: Policy | None,
-        placement: Placement,
+        remap: FqnRemap,
     ) -> None:
         super().__init__(gm)
         self.extra_traceback = False
         self._sites, self._regions, self._paths, self._policy = sites, regions, paths, policy
-        self._placement = placement
+        self._placement = remap
         # The op that last wrote each storage. Holding the tensor keeps its id from being reused.
         self._writers: dict[int | None, tuple[Site, int, torch.Tensor]] = {}
 
@@ -148,14 +148,19 @@ class _Surveyor(fx.Interpreter):
             for region in reversed(self._regions.get(node, ()))
         ]
         answer = None
-        for policy, module in (*askable, (self._policy, self._placement.path(site.origin.module))):
+        for policy, module in (
+            *askable,
+            (self._policy, self._placement.path(site.annotation.module)),
+        ):
             if policy is not None and answer is None:
                 ctx = SelectiveCheckpointContext(
                     is_recompute=False, op_output=result, name=name, module=module
                 )
                 with torch.no_grad():
                     answer = ask(policy, ctx, op, args, kwargs)
-        site.ops.append(replace(site.origin, op=str(op), answer=answer or site.origin.answer))
+        site.ops.append(
+            replace(site.annotation, op=str(op), answer=answer or site.annotation.answer)
+        )
 
         for tensor in tree_leaves(result):
             if not isinstance(tensor, torch.Tensor):

@@ -15,7 +15,7 @@ _VARIABLE = re.compile(r"\b([LG])\['([^']+)'\]")
 _ACCESS = re.compile(r"\[(-?\d+|'[^']*')\]|\.(\w+)")
 
 
-class Paths:
+class FqnResolver:
     """Looks modules up by identity, since Dynamo's own paths follow slices and aliases."""
 
     def __init__(self, model: nn.Module | None) -> None:

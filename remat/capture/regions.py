@@ -25,7 +25,7 @@ class Region:
     policy: Policy | None
     depth: int  # of the module stack at its call
     owner_type: type | None  # of the module that its paths start from
-    folder: str | None  # as `Origin.folder`
+    folder: str | None  # as `Annotation.folder`
 
 
 def dissolve_regions(gm: fx.GraphModule) -> dict[fx.Node, tuple[Region, ...]]:

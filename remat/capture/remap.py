@@ -15,7 +15,7 @@ _REMEMBERED = 4096
 
 
 @dataclass(frozen=True)
-class Placement:
+class FqnRemap:
     """How the paths of this call differ from those of the call that was traced."""
 
     moves: tuple[tuple[str, str], ...] = ()  # from one prefix to another, longest first
@@ -27,7 +27,7 @@ class Placement:
         return traced
 
 
-class Placements:
+class FqnRemaps:
     """Tells calls apart by their weights and buffers, or else by the calling module."""
 
     def __init__(self, model: nn.Module, inputs: Sequence[Any]) -> None:
@@ -35,9 +35,9 @@ class Placements:
         names = _names(model)
         self._positions = [i for i, value in enumerate(inputs) if id(value) in names]
         self._traced = [names.get(identity, "") for identity in self._identities(inputs)]
-        self._known: dict[tuple[int, ...], Placement] = {}
+        self._known: dict[tuple[int, ...], FqnRemap] = {}
 
-    def of(self, args: Sequence[Any]) -> Placement:
+    def of(self, args: Sequence[Any]) -> FqnRemap:
         identities = self._identities(args)
         if identities not in self._known:
             if len(self._known) == _REMEMBERED:
@@ -45,7 +45,7 @@ class Placements:
             names = _names(self._model)
             pairs = zip(self._traced, map(names.get, identities), strict=True)
             moves = {_move(old, new) for old, new in pairs if new is not None and new != old}
-            self._known[identities] = Placement(tuple(sorted(moves, key=lambda m: (-len(m[0]), m))))
+            self._known[identities] = FqnRemap(tuple(sorted(moves, key=lambda m: (-len(m[0]), m))))
         return self._known[identities]
 
     def _identities(self, args: Sequence[Any]) -> tuple[int, ...]:

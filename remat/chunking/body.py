@@ -67,7 +67,7 @@ def products(loop: Loop, body: fx.Graph) -> Iterator[fx.Node]:
 def product_bytes(product: fx.Node, model: DeviceModel, scratch: Scratch = scratch_bytes) -> int:
     """What adding a product to its total takes: in half precision, a block of it and a float copy."""
     value = product.meta["val"]
-    rows = aot.concrete(value.shape[-2])
+    rows = aot.size_hint(value.shape[-2])
     block = nodes.nbytes(product) // max(rows, 1) * -(-rows // HALF_PRECISION_BLOCKS)
     blocks = (block, 2 * block) if value.element_size() < 4 else ()
     return scratch(product, model) + sum(map(model.allocator.bound, blocks))

@@ -12,12 +12,12 @@ from remat._torch import OpOverload, aot
 from remat.chunking.axis import Axis, operands_of, shape_of
 from remat.chunking.decompose import decompose
 from remat.chunking.linear import take_gradients_early
-from remat.chunking.regions import Run, Stage, is_free, op_of, results_of
+from remat.chunking.regions import ChunkRegion, LoopGroup, is_free, op_of, results_of
 from remat.chunking.rewrite import rewrite
-from remat.chunking.rewriter import Draft
+from remat.chunking.rewriter import GraphRewriter
 from remat.cost.estimates import flops
 from remat.graph import nodes
-from remat.graph.joint import Step
+from remat.graph.joint import JointGraph
 from remat.plan.problem import Ban
 from remat.policy.answers import CheckpointPolicy
 
@@ -27,112 +27,114 @@ _FINE_ENOUGH = 64  # slices
 _MAX_RUNS, _MAX_FLOPS = 4, 1.7  # times those of the run unsliced
 
 
-def drafts(step: Step, loop_op: OpOverload, least_bytes: int) -> Iterator[Draft]:
+def chunked_graphs(
+    joint: JointGraph, loop_op: OpOverload, least_bytes: int
+) -> Iterator[GraphRewriter]:
     """The step with its widest tensors sliced, then with the next widest as well, and so on."""
-    draft, made = Draft(step), 0
-    widths = {nodes.numel(seed) for seed in _seeds(step) if nodes.nbytes(seed) >= least_bytes}
+    rewriter, made = GraphRewriter(joint), 0
+    widths = {nodes.numel(seed) for seed in _seeds(joint) if nodes.nbytes(seed) >= least_bytes}
     for width in sorted(widths, reverse=True)[:_MAX_WIDTHS]:
         found = False
-        for run in _runs(draft, width):
-            rewrite(run, loop_op, takes_gradients=take_gradients_early(run))
+        for region in _regions(rewriter, width):
+            rewrite(region, loop_op, takes_gradients=take_gradients_early(region))
             found = True
         if found:
-            yield draft
+            yield rewriter
             made += 1
         if made == _MAX_FORMS:
             return
 
 
-def can_slice(step: Step, width: int) -> bool:
+def can_slice(joint: JointGraph, width: int) -> bool:
     """Whether some tensor of this many elements could be kept from existing whole."""
-    return next(_runs(Draft(step), width), None) is not None
+    return next(_regions(GraphRewriter(joint), width), None) is not None
 
 
-def _seeds(step: Step) -> list[fx.Node]:
-    returned = set(map(nodes.base_of, step.graph.output_node().all_input_nodes))
+def _seeds(joint: JointGraph) -> list[fx.Node]:
+    returned = set(map(nodes.base_of, joint.graph.output_node().all_input_nodes))
     return [
         node
-        for node in step.graph.nodes
+        for node in joint.graph.nodes
         if node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor)
         if node not in returned and not is_free(op_of(node)) and not nodes.is_loop(op_of(node))
     ]
 
 
-def _runs(draft: Draft, width: int) -> Iterator[Run]:
+def _regions(rewriter: GraphRewriter, width: int) -> Iterator[ChunkRegion]:
     """The caller may rewrite each before it takes the next."""
-    if not any(nodes.numel(seed) == width for seed in _seeds(draft.step)):
+    if not any(nodes.numel(seed) == width for seed in _seeds(rewriter.joint)):
         return
-    decompose(draft, width // 2)
+    decompose(rewriter, width // 2)
     tried: set[fx.Node] = set()
-    for seed in [seed for seed in _seeds(draft.step) if nodes.numel(seed) == width]:
+    for seed in [seed for seed in _seeds(rewriter.joint) if nodes.numel(seed) == width]:
         if not seed.users or op_of(seed) in tried:
             continue
-        options = list(_options(draft, seed))
+        options = list(_options(rewriter, seed))
         useful = [option for option in options if option.hides(width)]
         best = min(useful, key=lambda option: option.rank(nodes.nbytes(seed)), default=None)
         for option in [best] if best else options:
-            tried.update(option.run.ways)
+            tried.update(option.region.mappings)
         if best:
-            yield best.run
+            yield best.region
 
 
 @dataclass(frozen=True)
 class _Option:
-    run: Run
-    stages: list[Stage]
+    region: ChunkRegion
+    groups: list[LoopGroup]
     length: int
 
     def hides(self, width: int) -> bool:
         """Whether it spares a widest tensor, and can do as the policy demands."""
-        whole = {tensor for stage in self.stages for tensor in stage.results}
-        made = {t for op in self.run.ways if not is_free(op) for t in results_of(op)}
+        whole = {tensor for group in self.groups for tensor in group.results}
+        made = {t for op in self.region.mappings if not is_free(op) for t in results_of(op)}
         spares = any(nodes.numel(tensor) >= width for tensor in made - whole)
-        return spares and self._is_frugal() and all(map(self._obeys, self.stages))
+        return spares and self._is_frugal() and all(map(self._obeys, self.groups))
 
     def _is_frugal(self) -> bool:
         """Where a residual stream is wide, each layer's loop would compute all layers before it."""
-        ops = [op for stage in self.stages for op in stage.ops]
+        ops = [op for group in self.groups for op in group.ops]
         repeats_little = len(ops) <= _MAX_RUNS * len(set(ops))
         return repeats_little and sum(map(flops, ops)) <= _MAX_FLOPS * sum(map(flops, set(ops)))
 
-    def _obeys(self, stage: Stage) -> bool:
-        step = self.run.draft.step
-        answers = (step.origins[tensor].answer for tensor in stage.results)
-        runs_once = any(step.repeat_ban(op) is Ban.HARD for op in stage.ops)
-        has_length = any(axis for _, axis in stage.operands) or any(
-            map(self.run.axis_of, stage.results)
+    def _obeys(self, group: LoopGroup) -> bool:
+        joint = self.region.rewriter.joint
+        answers = (joint.annotations[tensor].answer for tensor in group.results)
+        runs_once = any(joint.recompute_ban(op) is Ban.HARD for op in group.ops)
+        has_length = any(axis for _, axis in group.operands) or any(
+            map(self.region.axis_of, group.results)
         )
         return has_length and not (runs_once and CheckpointPolicy.MUST_RECOMPUTE in answers)
 
     def rank(self, seed_bytes: int) -> tuple[int, int, int]:
         """By rough memory, then by loops, then by the bytes that each slice moves again."""
-        taken = {nodes.base_of(tensor) for stage in self.stages for tensor, _ in stage.operands}
-        results = {tensor for stage in self.stages for tensor in stage.results}
+        taken = {nodes.base_of(tensor) for group in self.groups for tensor, _ in group.operands}
+        results = {tensor for group in self.groups for tensor in group.results}
         whole = sum(nodes.nbytes(node) for node in taken | results if node.op != "placeholder")
-        inside = max(sum(nodes.nbytes(op) for op in s.ops if not is_free(op)) for s in self.stages)
+        inside = max(sum(nodes.nbytes(op) for op in s.ops if not is_free(op)) for s in self.groups)
         memory = whole + inside // 2 // min(self.length, _FINE_ENOUGH)
-        again = [t for stage in self.stages for t, axis in stage.operands if axis is None]
-        again += [tensor for tensor in results if self.run.axis_of(tensor) is None]
-        return 8 * memory // seed_bytes, len(self.stages), sum(map(nodes.nbytes, again))
+        again = [t for group in self.groups for t, axis in group.operands if axis is None]
+        again += [tensor for tensor in results if self.region.axis_of(tensor) is None]
+        return 8 * memory // seed_bytes, len(self.groups), sum(map(nodes.nbytes, again))
 
 
-def _options(draft: Draft, seed: fx.Node) -> Iterator[_Option]:
+def _options(rewriter: GraphRewriter, seed: fx.Node) -> Iterator[_Option]:
     """A tensor of just half the size counts as wide in one try and not in the other, as a gate may."""
     half = nodes.numel(seed) // 2
     around = _wide_around(seed, half)
     has_halves = any(nodes.numel(tensor) == half for tensor in around)
     for width in (half + 1, half) if has_halves else (half + 1,):
-        runs: list[Run] = []
+        regions: list[ChunkRegion] = []
         for tensor in {
             shape_of(t): t for t in reversed(around) if nodes.numel(t) >= width
         }.values():
             for dim, size in enumerate(tensor.meta["val"].shape):
-                length, axis = aot.concrete(size), Axis(dim)
-                if length < 2 or any(run.axis_of(tensor) == axis for run in runs):
+                length, axis = aot.size_hint(size), Axis(dim)
+                if length < 2 or any(region.axis_of(tensor) == axis for region in regions):
                     continue
-                runs.append(run := Run(draft, tensor, axis, width))
-                if op_of(seed) in run.ways and 4 * (run.margin + 1) <= max(length, 4):
-                    yield _Option(run, run.stages()[0], length)
+                regions.append(region := ChunkRegion(rewriter, tensor, axis, width))
+                if op_of(seed) in region.mappings and 4 * (region.margin + 1) <= max(length, 4):
+                    yield _Option(region, region.groups()[0], length)
 
 
 def _wide_around(seed: fx.Node, width: int) -> list[fx.Node]:

@@ -13,10 +13,10 @@ from remat.chunking.body import product_bytes, products, trace_body
 from remat.chunking.loop import Loop, Slice, bind, decode
 from remat.cost.scratch import SCRATCH_KEY
 from remat.graph import nodes
-from remat.graph.annotations import Origin
-from remat.graph.joint import Step
-from remat.passes.target import Compiler
-from remat.plan.problem import Cut
+from remat.graph.annotations import Annotation
+from remat.graph.joint import JointGraph
+from remat.passes.target import TargetInfo
+from remat.plan.problem import ChunkConfig
 from remat.plan.simulate import simulate
 
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
@@ -25,27 +25,27 @@ _SECONDS_PER_PORT = 2e-5  # of Python, in each slice
 _PACKING = 3  # passes over a matmul's weight, or its gradient, in which a CPU's BLAS rearranges it
 
 
-def cuts_of(node: fx.Node, compiler: Compiler) -> tuple[Cut, ...]:
+def configs_of(node: fx.Node, compiler: TargetInfo) -> tuple[ChunkConfig, ...]:
     """From the fewest slices to the most."""
     loop, sizes = loop_of(node)
     length = bind(loop.length, dict(zip(loop.symbols, sizes, strict=True)))
-    cuts: list[Cut] = []
+    configs: list[ChunkConfig] = []
     for longest in _lengths(length, least=2 * loop.margin + 2 if loop.margin else 1):
         count = -(-length // longest)
         peak, seconds = zip(
             *(_simulate(loop, each, compiler) for each in kinds_of_slice(loop, sizes, longest)),
             strict=True,
         )
-        cut = Cut(count, longest, max(peak), count * max(seconds))
-        if count > _ALWAYS and cut.cost > 2 * cuts[0].cost:
+        config = ChunkConfig(count, longest, max(peak), count * max(seconds))
+        if count > _ALWAYS and config.cost > 2 * configs[0].cost:
             break
-        cuts.append(cut)
-    return tuple(cuts)
+        configs.append(config)
+    return tuple(configs)
 
 
 def loop_of(node: fx.Node) -> tuple[Loop, list[int]]:
     """With the sizes that it is planned for."""
-    sizes = [aot.concrete(size.meta["val"]) for size in aot.argument(node, "sizes")]
+    sizes = [aot.size_hint(size.meta["val"]) for size in aot.argument(node, "sizes")]
     return decode(description_of(node)), sizes
 
 
@@ -54,10 +54,10 @@ def description_of(node: fx.Node) -> str:
     return aot.argument(node, "description")
 
 
-def apply_cut(node: fx.Node, cut: Cut, compiler: Compiler) -> None:
-    node.args = (*node.args[:-1], cut.longest)
+def apply_config(node: fx.Node, config: ChunkConfig, compiler: TargetInfo) -> None:
+    node.args = (*node.args[:-1], config.longest)
     if compiler.audit_loop:
-        node.meta[SCRATCH_KEY] = compiler.audit_loop(node, cut)
+        node.meta[SCRATCH_KEY] = compiler.audit_loop(node, config)
 
 
 def kinds_of_slice(loop: Loop, sizes: list[int], longest: int) -> list[Slice]:
@@ -70,12 +70,14 @@ def _lengths(length: int, least: int) -> Iterator[int]:
     yield from dict.fromkeys(max(-(-length // count), least) for count in _COUNTS)
 
 
-def _simulate(loop: Loop, each: Slice, compiler: Compiler) -> tuple[int, float]:
-    with aot.faking(aot.FakeTensorMode()):
+def _simulate(loop: Loop, each: Slice, compiler: TargetInfo) -> tuple[int, float]:
+    with aot.fake_mode_scope(aot.FakeTensorMode()):
         body = trace_body(loop, each.values)
         added = list(products(loop, body.graph))
-    step = Step(body.graph, defaultdict(Origin), len(loop.outputs), set(body.graph.nodes), set())
-    lowered = compiler.lower(step)
+    joint = JointGraph(
+        body.graph, defaultdict(Annotation), len(loop.outputs), set(body.graph.nodes), set()
+    )
+    lowered = compiler.lower(joint)
     problem, model = lowered.problem, lowered.model
     memory = simulate(problem, tuple(range(len(problem.ops)))).memory
     adding = max((product_bytes(product, model, compiler.scratch) for product in added), default=0)
@@ -84,7 +86,7 @@ def _simulate(loop: Loop, each: Slice, compiler: Compiler) -> tuple[int, float]:
     seconds = sum(op.cost for op in problem.ops)
     seconds += sum(compiler.costs.seconds([p], [*p.all_input_nodes, p], model, True) for p in added)
     parts = (
-        step.outputs[loop.outputs.index(r.parts[0])] for r in loop.results if len(r.parts) == 1
+        joint.outputs[loop.outputs.index(r.parts[0])] for r in loop.results if len(r.parts) == 1
     )
     moved = 2 * sum(map(nodes.nbytes, parts))
     if not model.is_gpu:

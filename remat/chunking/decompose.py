@@ -11,7 +11,7 @@ from torch import fx
 from remat._torch import aot
 from remat.chunking.axis import operands_of, shape_of, values_of
 from remat.chunking.regions import index_of, results_of
-from remat.chunking.rewriter import Draft
+from remat.chunking.rewriter import GraphRewriter
 from remat.chunking.rules import name_of
 from remat.graph import nodes
 from remat.ops import Trait, ops_with
@@ -47,14 +47,18 @@ _PIECES: dict[Any, Any] = aot.get_decompositions(ops_with(Trait.LOSS)) | {
 _PER_ROW = {aten.index.Tensor: _pick, aten.index_put.default: _put}
 
 
-def decompose(draft: Draft, width: int) -> None:
+def decompose(rewriter: GraphRewriter, width: int) -> None:
     """Of the ops that read a tensor of at least `width` elements."""
-    for node in list(draft.graph.nodes):
+    for node in list(rewriter.graph.nodes):
         is_lookup = node.target in _PER_ROW and _takes_one_per_row(node)
         function = _PER_ROW[node.target] if is_lookup else _PIECES.get(node.target)
-        if function and max(map(nodes.numel, operands_of(node))) >= width and draft.may_slice(node):
-            _replace(draft, node, function)
-    draft.detach_sizes()
+        if (
+            function
+            and max(map(nodes.numel, operands_of(node))) >= width
+            and rewriter.may_slice(node)
+        ):
+            _replace(rewriter, node, function)
+    rewriter.detach_sizes()
 
 
 def _takes_one_per_row(node: fx.Node) -> bool:
@@ -67,7 +71,7 @@ def _takes_one_per_row(node: fx.Node) -> bool:
     return counts and not aot.argument(rows, "start") and aot.argument(rows, "step") in (None, 1)
 
 
-def _replace(draft: Draft, node: fx.Node, function: Any) -> None:
+def _replace(rewriter: GraphRewriter, node: fx.Node, function: Any) -> None:
     inputs = node.all_input_nodes
 
     def run(*values: Any) -> Any:
@@ -76,22 +80,24 @@ def _replace(draft: Draft, node: fx.Node, function: Any) -> None:
         result = function(*args, **kwargs)
         return list(result) if isinstance(result, tuple) else [result]
 
-    with draft.faking():
+    with rewriter.fake_mode_scope():
         pieces = aot.make_fx(run, _PIECES)(*(arg.meta["val"] for arg in inputs)).graph
     pieces.eliminate_dead_code()
     made: Any = pieces.output_node().args[0]
     if [_layout(each.meta["val"]) for each in made] != list(map(_layout, values_of(node))):
         return
     copies = dict(zip(pieces.find_nodes(op="placeholder"), inputs, strict=True))
-    with draft.graph.inserting_before(node):
-        made = draft.graph.graph_copy(pieces, copies)
+    with rewriter.graph.inserting_before(node):
+        made = rewriter.graph.graph_copy(pieces, copies)
     added = [copy for copy in copies.values() if copy not in inputs]
     for copy in added:
         copy.meta["stack_trace"] = node.meta.get("stack_trace")
-        draft.adopt(copy, draft.step.origins[node], backward=node not in draft.step.forward)
+        rewriter.adopt(
+            copy, rewriter.joint.annotations[node], backward=node not in rewriter.joint.forward
+        )
     for result in results_of(node):
         result.replace_all_uses_with(made[index_of(result)])
-    draft.erase_unused([*added, node])
+    rewriter.erase_unused([*added, node])
 
 
 def _layout(tensor: torch.Tensor) -> Any:

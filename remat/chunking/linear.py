@@ -8,70 +8,76 @@ import torch
 from torch import fx
 
 from remat._torch import aot
-from remat.chunking.regions import Run
+from remat.chunking.regions import ChunkRegion
 from remat.chunking.rules import name_of
 from remat.cost.flops import is_heavy
 from remat.graph import nodes
-from remat.graph.annotations import Origin
+from remat.graph.annotations import Annotation
 from remat.ops import Trait, has, info
 
 aten = torch.ops.aten
 
 
-def take_gradients_early(run: Run) -> bool:
+def take_gradients_early(region: ChunkRegion) -> bool:
     """Move the run's backward to the end of forward, with a tangent of one, if that gives the same.
 
     Backward then only scales the results. Returns whether it was done.
     """
-    draft, step = run.draft, run.draft.step
-    moved = _ancestors_in_backward(run)
+    rewriter, joint = region.rewriter, region.rewriter.joint
+    moved = _ancestors_in_backward(region)
     tangents = [node for node in moved if node.op == "placeholder"]
     if len(tangents) != 1 or not aot.is_tangent(tangents[0]) or tangents[0].meta["val"].dim():
         return False
     tangent, ops = tangents[0], sorted(moved - {*tangents})
-    scaled = moved & step.needs_tangent
-    if any(map(draft.keeps_its_turn, ops)) or not all(_is_linear(n, scaled) for n in scaled):
+    scaled = moved & joint.needs_tangent
+    if any(map(rewriter.keeps_its_turn, ops)) or not all(_is_linear(n, scaled) for n in scaled):
         return False
 
-    boundary = next(n for n in draft.graph.nodes if n not in step.forward and n.op != "placeholder")
-    with draft.graph.inserting_before(boundary):
+    boundary = next(
+        n for n in rewriter.graph.nodes if n not in joint.forward and n.op != "placeholder"
+    )
+    with rewriter.graph.inserting_before(boundary):
         value = tangent.meta["val"]
         like = {"dtype": value.dtype, "device": value.device}
-        one = draft.call(aten.full.default, [], 1, origin=Origin(), backward=False, **like)
+        one = rewriter.call(
+            aten.full.default, [], 1, annotation=Annotation(), backward=False, **like
+        )
     tangent.replace_all_uses_with(one, lambda user: user in moved)
     last = one
     for node in ops:
         if node in scaled and not moved.issuperset(node.users):
-            _scale(run, node, tangent, moved)
+            _scale(region, node, tangent, moved)
         if last.next is not node:
             last.append(node)
         last = node
-    step.forward.update(ops)
-    step.needs_tangent.difference_update(ops)
+    joint.forward.update(ops)
+    joint.needs_tangent.difference_update(ops)
     return True
 
 
-def _ancestors_in_backward(run: Run) -> set[fx.Node]:
+def _ancestors_in_backward(region: ChunkRegion) -> set[fx.Node]:
     """Empty if they include heavy work outside the run, as they do for any but the last."""
-    forward = run.draft.step.forward
+    forward = region.rewriter.joint.forward
     found: set[fx.Node] = set()
-    pending = list(run.escaping())
+    pending = list(region.escaping())
     while pending:
         node = pending.pop()
         if node in found or node in forward:
             continue
-        if node not in run.ways and (is_heavy(node) or nodes.is_loop(node)):
+        if node not in region.mappings and (is_heavy(node) or nodes.is_loop(node)):
             return set()
         found.add(node)
         pending += [*node.all_input_nodes, *nodes.parts(node)]
     return found
 
 
-def _scale(run: Run, node: fx.Node, tangent: fx.Node, moved: set[fx.Node]) -> None:
-    draft = run.draft
-    with draft.graph.inserting_after(node):
-        origin = draft.step.origins[node]
-        product = draft.call(aten.mul.Tensor, node, tangent, origin=origin, backward=True)
+def _scale(region: ChunkRegion, node: fx.Node, tangent: fx.Node, moved: set[fx.Node]) -> None:
+    rewriter = region.rewriter
+    with rewriter.graph.inserting_after(node):
+        annotation = rewriter.joint.annotations[node]
+        product = rewriter.call(
+            aten.mul.Tensor, node, tangent, annotation=annotation, backward=True
+        )
     node.replace_all_uses_with(product, lambda user: user not in moved and user is not product)
 
 

@@ -160,8 +160,8 @@ def define_loop_op(name: str, body_of: Callable[[Loop], Body]) -> OpOverload:
 def _run_slice(
     loop: Loop, body: Body, each: Slice, operands: list[torch.Tensor], results: list[torch.Tensor]
 ) -> None:
-    cuts = [port.cut(whole, *each) for port, whole in zip(loop.operands, operands, strict=True)]
-    parts = iter(body(each.values, cuts))
+    configs = [port.cut(whole, *each) for port, whole in zip(loop.operands, operands, strict=True)]
+    parts = iter(body(each.values, configs))
     for port, result in zip(loop.results, results, strict=True):
         if port.axis is not None:
             port.cut(result, *each).copy_(next(parts))

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from torch import fx
 
 from remat.chunking.axis import Axis, operands_of
-from remat.chunking.rewriter import Draft
-from remat.chunking.rules import Way, name_of, way_through
+from remat.chunking.rewriter import GraphRewriter
+from remat.chunking.rules import AxisMapping, map_axis, name_of
 from remat.graph import nodes
 from remat.ops import Trait, has
 from remat.plan.problem import Ban
@@ -39,7 +39,7 @@ def is_free(op: fx.Node) -> bool:
 
 
 @dataclass
-class Stage:
+class LoopGroup:
     """The ops of one loop."""
 
     backward: bool
@@ -49,12 +49,12 @@ class Stage:
     operands: dict[Operand, None] = field(default_factory=dict)
 
 
-class Run:
+class ChunkRegion:
     """The ops that one axis leads to from `seed`, through tensors of at least `width` elements."""
 
-    def __init__(self, draft: Draft, seed: fx.Node, axis: Axis, width: int) -> None:
-        self.draft, self.width = draft, width
-        self.ways: dict[fx.Node, Way] = {}
+    def __init__(self, rewriter: GraphRewriter, seed: fx.Node, axis: Axis, width: int) -> None:
+        self.rewriter, self.width = rewriter, width
+        self.mappings: dict[fx.Node, AxisMapping] = {}
         self._pending, seen = [(seed, axis)], set()
         while self._pending:
             tensor, axis = self._pending.pop()
@@ -62,13 +62,18 @@ class Run:
                 seen.add(tensor)
                 op = op_of(tensor)
                 self._admit(op, len(operands_of(op)) + index_of(tensor), axis)
-                if op in self.ways and not is_free(op):
+                if op in self.mappings and not is_free(op):
                     self._admit_readers(tensor)
         self._start_at_zero()
 
     @property
     def _axes(self) -> list[Axis]:
-        return [axis for way in self.ways.values() for axis in way.operands + way.results if axis]
+        return [
+            axis
+            for mapping in self.mappings.values()
+            for axis in mapping.operands + mapping.results
+            if axis
+        ]
 
     @property
     def margin(self) -> int:
@@ -78,20 +83,20 @@ class Run:
         return max(nodes.numel(tensor), nodes.numel(nodes.base_of(tensor))) >= self.width
 
     def axis_of(self, tensor: fx.Node) -> Axis | None:
-        way = self.ways.get(op_of(tensor))
-        return way.results[index_of(tensor)] if way else None
+        mapping = self.mappings.get(op_of(tensor))
+        return mapping.results[index_of(tensor)] if mapping else None
 
     def is_inner(self, tensor: fx.Node, wanted: Axis | None) -> bool:
         """Whether a reader can take the tensor slice by slice, as it is made."""
         return wanted is not None and self.axis_of(tensor) == wanted
 
     def operands(self, op: fx.Node) -> Iterator[Operand]:
-        return zip(operands_of(op), self.ways[op].operands, strict=True)
+        return zip(operands_of(op), self.mappings[op].operands, strict=True)
 
     def span(self, *, backward: bool) -> list[fx.Node]:
         """All nodes of a pass from the run's first op to its last."""
-        forward = self.draft.step.forward
-        ops = [op for op in self.ways if not is_free(op) and (op not in forward) == backward]
+        forward = self.rewriter.joint.forward
+        ops = [op for op in self.mappings if not is_free(op) and (op not in forward) == backward]
         found = [min(ops)] if ops else []
         last = max(ops, default=None)
         while found and found[-1] is not last:
@@ -100,10 +105,10 @@ class Run:
 
     def escaping(self) -> dict[fx.Node, None]:
         """The tensors that something reads whole."""
-        made = (tensor for op in self.ways if not is_free(op) for tensor in results_of(op))
+        made = (tensor for op in self.mappings if not is_free(op) for tensor in results_of(op))
         return dict.fromkeys(filter(self._escapes, made))
 
-    def stages(self) -> tuple[list[Stage], dict[fx.Node, int]]:
+    def groups(self) -> tuple[list[LoopGroup], dict[fx.Node, int]]:
         """The loops, last first, and how many loops of its pass each node in a `span` has to follow."""
         homes: dict[fx.Node, tuple[bool, int]] = {}
         follows: dict[fx.Node, int] = {}
@@ -114,14 +119,14 @@ class Run:
             levels, own = self._levels(span)
             follows |= own
             homes |= {
-                op: (backward, levels[op]) for op in span if op in self.ways and not is_free(op)
+                op: (backward, levels[op]) for op in span if op in self.mappings and not is_free(op)
             }
-        whole, stages = self.escaping() | self._compared(homes), []
+        whole, groups = self.escaping() | self._compared(homes), []
         for home in sorted(set(homes.values()), reverse=True):
             if results := sorted(tensor for tensor in whole if homes[op_of(tensor)] == home):
-                stages.append(Stage(*home, results))
-                self._fill(stages[-1], homes, whole)
-        return stages, follows
+                groups.append(LoopGroup(*home, results))
+                self._fill(groups[-1], homes, whole)
+        return groups, follows
 
     def _start_at_zero(self) -> None:
         """Positions are counted from the seed's, and other tensors may have more at either end."""
@@ -131,15 +136,16 @@ class Run:
         def shifted(axes: tuple[Axis | None, ...]) -> tuple[Axis | None, ...]:
             return tuple(a and replace(a, skip=a.skip - skip, trim=a.trim - trim) for a in axes)
 
-        self.ways = {
-            op: Way(shifted(w.operands), shifted(w.results)) for op, w in self.ways.items()
+        self.mappings = {
+            op: AxisMapping(shifted(w.operands), shifted(w.results))
+            for op, w in self.mappings.items()
         }
 
     def _admit(self, op: fx.Node, place: int, axis: Axis) -> None:
-        if op in self.ways or not self.draft.may_slice(op):
+        if op in self.mappings or not self.rewriter.may_slice(op):
             return
-        if (way := way_through(op, place, axis)) is not None:
-            self.ways[op] = way
+        if (mapping := map_axis(op, place, axis)) is not None:
+            self.mappings[op] = mapping
             tensors = [*self.operands(op), *((t, self.axis_of(t)) for t in results_of(op))]
             self._pending += [(t, along) for t, along in tensors if along and self.is_wide(t)]
 
@@ -147,7 +153,7 @@ class Run:
         axis = self.axis_of(tensor)
         for user in tensor.users if axis else ():
             self._admit(user, operands_of(user).index(tensor), axis)  # type: ignore[arg-type]
-            if user in self.ways and nodes.is_view(user):
+            if user in self.mappings and nodes.is_view(user):
                 for view in results_of(user):
                     self._admit_readers(view)
 
@@ -155,7 +161,7 @@ class Run:
         """Narrow ops that lead from the run back into it, like a softmax's logarithm."""
         leads_in: set[fx.Node] = set()
         for node in reversed(span):
-            if node in self.ways or node in leads_in:
+            if node in self.mappings or node in leads_in:
                 leads_in.update(node.all_input_nodes)
         for node in span:
             for place, operand in enumerate(operands_of(node) if node in leads_in else ()):
@@ -164,7 +170,7 @@ class Run:
 
     def _escapes(self, tensor: fx.Node) -> bool:
         return any(
-            user not in self.ways
+            user not in self.mappings
             or any(t is tensor and not self.is_inner(t, axis) for t, axis in self.operands(user))
             or (nodes.is_view(user) and any(map(self._escapes, results_of(user))))
             for user in tensor.users
@@ -191,7 +197,7 @@ class Run:
         in_order = 0
         for node in span:
             follows[node] = max((follows.get(arg, 0) for arg in node.all_input_nodes), default=0)
-            if node in self.ways:
+            if node in self.mappings:
                 waits = (
                     levels.get(op_of(tensor), 0)
                     if self.is_inner(tensor, axis)
@@ -201,31 +207,31 @@ class Run:
                 levels[node] = max(waits, default=0)
                 if not is_free(node):
                     follows[node] = levels[node] + 1
-            elif self.draft.keeps_its_turn(node):
+            elif self.rewriter.keeps_its_turn(node):
                 follows[node] = in_order = max(follows[node], in_order)
         return levels, follows
 
     def _fill(
-        self, stage: Stage, homes: dict[fx.Node, tuple[bool, int]], whole: dict[fx.Node, None]
+        self, group: LoopGroup, homes: dict[fx.Node, tuple[bool, int]], whole: dict[fx.Node, None]
     ) -> None:
         """Gather what the stage's results need. What it takes from earlier stages becomes `whole`."""
 
         def belongs(tensor: fx.Node) -> bool:
             op = op_of(tensor)
-            if is_free(op) or homes[op] == (stage.backward, stage.level):
+            if is_free(op) or homes[op] == (group.backward, group.level):
                 return True
-            may_repeat = self.draft.step.repeat_ban(op) is not Ban.HARD
+            may_repeat = self.rewriter.joint.recompute_ban(op) is not Ban.HARD
             return may_repeat and self.is_wide(tensor) and tensor not in whole
 
-        ops = dict.fromkeys(map(op_of, stage.results))
+        ops = dict.fromkeys(map(op_of, group.results))
         pending = list(ops)
         while pending:
             for tensor, axis in self.operands(pending.pop()):
                 if not (self.is_inner(tensor, axis) and belongs(tensor)):
-                    stage.operands[tensor, axis] = None
+                    group.operands[tensor, axis] = None
                     if op_of(tensor) in homes:
                         whole[tensor] = None
                 elif op_of(tensor) not in ops:
                     ops[op_of(tensor)] = None
                     pending.append(op_of(tensor))
-        stage.ops = sorted(ops)
+        group.ops = sorted(ops)

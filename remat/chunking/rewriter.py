@@ -15,53 +15,55 @@ from remat._torch import aot, tree_leaves
 from remat.chunking.body import call
 from remat.chunking.sizes import node_for
 from remat.graph import nodes
-from remat.graph.annotations import Origin
-from remat.graph.joint import Step
+from remat.graph.annotations import Annotation
+from remat.graph.joint import JointGraph
 from remat.ops import Trait
 
 aten = torch.ops.aten
 
 
-class Draft:
+class GraphRewriter:
     """All of its forward comes before all of its backward."""
 
-    def __init__(self, step: Step) -> None:
-        self.step = step.copy()
-        self.graph = self.step.graph
+    def __init__(self, joint: JointGraph) -> None:
+        self.joint = joint.copy()
+        self.graph = self.joint.graph
         inputs = self.graph.find_nodes(op="placeholder")
         sizes = (node for node in inputs if isinstance(node.meta.get("val"), torch.SymInt))
         self.symbols = {aot.expression(node.meta["val"]): node for node in sizes}
         self.overrules = False  # whether it runs an op twice that a policy prefers to run once
-        self._mutated = set(self.step.mutated_inputs)
+        self._mutated = set(self.joint.mutated_inputs)
         self._fake_mode = next(t.fake_mode for node in inputs for t in nodes.tensors(node))  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
-    def faking(self) -> Iterator[None]:
-        with aot.faking(self._fake_mode):
+    def fake_mode_scope(self) -> Iterator[None]:
+        with aot.fake_mode_scope(self._fake_mode):
             yield
 
-    def call(self, op: Any, *args: Any, origin: Origin, backward: bool, **kwargs: Any) -> fx.Node:
+    def call(
+        self, op: Any, *args: Any, annotation: Annotation, backward: bool, **kwargs: Any
+    ) -> fx.Node:
         """A new node at the insertion point."""
-        with self.faking():
+        with self.fake_mode_scope():
             node = call(self.graph, op, *args, **kwargs)
-        self.adopt(node, origin, backward=backward)
+        self.adopt(node, annotation, backward=backward)
         return node
 
-    def adopt(self, node: fx.Node, origin: Origin, *, backward: bool) -> None:
-        step = self.step
-        step.origins[node] = origin
+    def adopt(self, node: fx.Node, annotation: Annotation, *, backward: bool) -> None:
+        joint = self.joint
+        joint.annotations[node] = annotation
         if not backward:
-            step.forward.add(node)
-        elif not step.needs_tangent.isdisjoint(node.all_input_nodes):
-            step.needs_tangent.add(node)
+            joint.forward.add(node)
+        elif not joint.needs_tangent.isdisjoint(node.all_input_nodes):
+            joint.needs_tangent.add(node)
 
     def erase_unused(self, candidates: Iterable[fx.Node]) -> None:
         for node in sorted(candidates, reverse=True):
             for each in (*reversed(list(nodes.parts(node))), node):
                 if not each.users:
                     self.graph.erase_node(each)
-                    self.step.forward.discard(each)
-                    self.step.needs_tangent.discard(each)
+                    self.joint.forward.discard(each)
+                    self.joint.needs_tangent.discard(each)
 
     def detach_sizes(self) -> None:
         """Compute each size from the graph's symbols, so that no tensor is needed for its size alone."""
@@ -72,7 +74,7 @@ class Draft:
                 with self.graph.inserting_before(node):
                     size = node_for(aot.expression(node.meta["val"]), self.symbols, self.graph)
                 while (before := before.next) is not node:
-                    self.adopt(before, Origin(), backward=node not in self.step.forward)
+                    self.adopt(before, Annotation(), backward=node not in self.joint.forward)
                 node.replace_all_uses_with(size)
                 self.erase_unused([node])
 

@@ -39,7 +39,7 @@ _WINDOWS = {"slice": 1, "slice_scatter": 1, "slice_backward": 0}
 
 
 @dataclass(frozen=True)
-class Way:
+class AxisMapping:
     """How to slice an op. An operand with no axis is read whole, and a result with none is summed."""
 
     operands: tuple[Axis | None, ...]
@@ -51,7 +51,7 @@ def name_of(op: fx.Node) -> str:
     return nodes.packet(op).__name__ if known else ""
 
 
-def way_through(op: fx.Node, place: int, axis: Axis) -> Way | None:
+def map_axis(op: fx.Node, place: int, axis: Axis) -> AxisMapping | None:
     """How to slice `op`, given the axis of one of its operands and results, numbered in that order."""
     name, operands = name_of(op), operands_of(op)
     if not name or nodes.is_random(op) or nodes.has_effect(op):
@@ -63,21 +63,21 @@ def way_through(op: fx.Node, place: int, axis: Axis) -> Way | None:
         axes = _windowed(op, shapes, place, axis)
     else:
         axes = _labelled(op, shapes, place, axis)
-    return axes and Way(tuple(axes[: len(operands)]), tuple(axes[len(operands) :]))  # type: ignore[return-value]
+    return axes and AxisMapping(tuple(axes[: len(operands)]), tuple(axes[len(operands) :]))  # type: ignore[return-value]
 
 
-def sliced_arguments(op: fx.Node, way: Way) -> dict[str, Any]:
+def sliced_arguments(op: fx.Node, mapping: AxisMapping) -> dict[str, Any]:
     """The arguments that are different for one slice, by name. Every reshape takes a `size`."""
-    name, axis = name_of(op), way.results[0]
+    name, axis = name_of(op), mapping.results[0]
     if name in _WINDOWS and axis and axis.dim == aot.argument(op, "dim") % len(shape_of(op)):
-        axes: list[Any] = [*way.operands, axis]
+        axes: list[Any] = [*mapping.operands, axis]
         part = axes.pop(_WINDOWS[name])
         start = (part.skip - axes[0].skip) * FIRST
         changed = {"start": start, "end": start + part.extent}
     else:
         changed = {}
-    if name.startswith("native_group_norm") and way.operands[0]:
-        changed["N"] = way.operands[0].sliced(shape_of(operands_of(op)[0]))[0]
+    if name.startswith("native_group_norm") and mapping.operands[0]:
+        changed["N"] = mapping.operands[0].sliced(shape_of(operands_of(op)[0]))[0]
     for argument in ("size", "input_sizes", "input_size"):
         if axis and (ops.has(op.target, Trait.RESHAPE) or aot.argument(op, argument) is not None):
             return changed | {argument: list(axis.sliced(shape_of(op)))}

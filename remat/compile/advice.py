@@ -42,24 +42,24 @@ def out_of_reach(
 
 
 def ways_to_less(plan: Plan, *, is_least: bool) -> Iterator[str]:
-    step, simulation = plan.lowered.step, plan.simulation
+    joint, simulation = plan.lowered.joint, plan.simulation
     held = (plan.lowered.sources[value] for value in simulation.live_at(simulation.peak_step))
     made = [node for node in held if node is not None and node.op == "call_function"]
-    outputs = set(map(nodes.base_of, step.outputs))
+    outputs = set(map(nodes.base_of, joint.outputs))
     if plan.slicing:
         widest = max(outputs.intersection(made), key=nodes.nbytes, default=None)
         if widest and nodes.nbytes(widest) > simulation.peak / 10:
-            origin = step.origins[widest]
+            annotation = joint.annotations[widest]
             yield (
                 f"{_RETURN_LESS}, with no graph break before it, since the output of "
-                f"{origin.module or origin.op} ({format_bytes(nodes.nbytes(widest))}) is returned, as "
+                f"{annotation.module or annotation.op} ({format_bytes(nodes.nbytes(widest))}) is returned, as "
                 "logits often are, and so cannot be sliced"
             )
     elif is_least:
-        returned = set(map(nodes.base_of, step.graph.output_node().all_input_nodes))
+        returned = set(map(nodes.base_of, joint.graph.output_node().all_input_nodes))
         widest = max((n for n in made if n not in returned), key=nodes.nbytes, default=None)
         matters = widest and nodes.nbytes(widest) > simulation.peak / 10
-        if widest and matters and can_slice(step, nodes.numel(widest)):
+        if widest and matters and can_slice(joint, nodes.numel(widest)):
             yield "pass slicing=True to compute the widest tensors a slice at a time"
 
 

@@ -36,15 +36,15 @@ def digest(gm: fx.GraphModule, inputs: Sequence[Any], request: Request) -> str:
     code = [module.code for module in gm.modules() if isinstance(module, fx.GraphModule)]
     shapes = [
         (
-            [*map(aot.concrete, value.shape)],
-            [*map(aot.concrete, value.stride())] if value.layout is torch.strided else None,
+            [*map(aot.size_hint, value.shape)],
+            [*map(aot.size_hint, value.stride())] if value.layout is torch.strided else None,
             value.dtype,
             value.device,
             value.requires_grad,
             type(value).__name__,
         )
         if isinstance(value, torch.Tensor)
-        else aot.concrete(value)
+        else aot.size_hint(value)
         for value in inputs
         if isinstance(value, (torch.Tensor, *aot.SYMBOLIC))
     ]
@@ -74,7 +74,7 @@ def load(key: str) -> Record | None:
                 from_plain(GraphReport, outcome["report"]),
                 Usage(**outcome["usage"]),
                 outcome["listing"],
-                tuple(map(Problem.from_dict, outcome["forms"])),
+                tuple(map(Problem.from_dict, outcome["candidates"])),
             )
         )
     except (KeyError, TypeError, ValueError):

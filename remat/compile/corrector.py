@@ -19,7 +19,7 @@ class Peaks:
     costs_time: bool  # whether a larger budget would buy anything
 
 
-class Rounds:
+class Corrector:
     """Chooses the budget to give the planner next, until the real peak suits the user's."""
 
     def __init__(self, budget: Target) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx
 
 from remat._torch import aot
-from remat.chunking.rewrite import HIDDEN_KEY, Hidden
+from remat.chunking.rewrite import CHUNKED_KEY, ChunkedTensorInfo
 from remat.compile import advice
 from remat.compile.plan import Plan
 from remat.graph import nodes
@@ -18,7 +18,7 @@ from remat.offload.storage import can_leave
 from remat.passes.lower import Role
 from remat.plan.problem import Ban
 from remat.plan.simulate import finishing_times
-from remat.plan.solve import Choice, plain
+from remat.plan.solve import Solution, plain
 from remat.policy.answers import OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
 from remat.report.records import Action, GraphReport, Holding, SliceReport, TensorReport
 
@@ -35,7 +35,7 @@ _GROUPS = _GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
 
 def describe(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphReport:
     """A plan that `is_least` may be quoted in a `BudgetError`."""
-    simulation, step_cost = plan.simulation, plan.forms[0].cost
+    simulation, step_cost = plan.simulation, plan.candidates[0].cost
     return GraphReport(
         compiler=compiler,
         budget_bytes=plan.budget,
@@ -50,8 +50,8 @@ def describe(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphRepor
         sizes={f"the data-dependent {name}": n for name, n in advice.data_dependent(plan).items()},
         sliced=tuple(_loops(plan)),
         advice=tuple(advice.ways_to_less(plan, is_least=is_least)),
-        memory=_over_time(plan.choice),
-        baseline_memory=_over_time(plain(plan.forms[0])),
+        memory=_over_time(plan.solution),
+        baseline_memory=_over_time(plain(plan.candidates[0])),
     )
 
 
@@ -63,31 +63,36 @@ def describe_or_refuse(plan: Plan, compiler: str, *, is_least: bool = False) -> 
     raise advice.out_of_reach(plan.budget, report.peak_bytes, report.at_peak, [report])
 
 
-def _over_time(choice: Choice) -> tuple[int, ...]:
-    ends = finishing_times(choice.problem, choice.schedule)
+def _over_time(solution: Solution) -> tuple[int, ...]:
+    ends = finishing_times(solution.problem, solution.schedule)
     moments = [min(int(_MOMENTS * end / (ends[-1] or 1)), _MOMENTS - 1) for end in ends]
     most = [0] * _MOMENTS
-    for first, last, held in zip([0, *moments], moments, choice.simulation.memory, strict=False):
+    for first, last, held in zip([0, *moments], moments, solution.simulation.memory, strict=False):
         most[first : last + 1] = [max(other, held) for other in most[first : last + 1]]
     return tuple(most)
 
 
 def _loops(plan: Plan) -> Iterator[SliceReport]:
     for index, (op, task) in enumerate(zip(plan.problem.ops, plan.lowered.tasks, strict=True)):
-        if op.cut and task.node:
-            hidden: Hidden = task.node.meta[HIDDEN_KEY]
-            origin = hidden.origin
-            when: Any = "forward, with its gradients" if hidden.takes_gradients else "forward"
+        if op.config and task.node:
+            chunked: ChunkedTensorInfo = task.node.meta[CHUNKED_KEY]
+            annotation = chunked.annotation
+            when: Any = "forward, with its gradients" if chunked.takes_gradients else "forward"
             when = when if index < plan.problem.boundary else "backward"
             yield SliceReport(
-                origin.op, origin.module, origin.source, hidden.bytes, op.cut.count, when
+                annotation.op,
+                annotation.module,
+                annotation.source,
+                chunked.bytes,
+                op.config.count,
+                when,
             )
 
 
 def _tensors(plan: Plan) -> list[TensorReport]:
-    lowered, step = plan.lowered, plan.lowered.step
+    lowered, joint = plan.lowered, plan.lowered.joint
     runs, saved = Counter(plan.schedule), plan.simulation.saved
-    away = {move.value for move in plan.choice.traffic.sends}
+    away = {move.value for move in plan.solution.transfers.sends}
     found: dict[fx.Node, TensorReport] = {}
     for value, node in enumerate(lowered.sources):
         op = plan.problem.producers[value]
@@ -105,22 +110,22 @@ def _tensors(plan: Plan) -> list[TensorReport]:
         elif repeats:
             found[node] = _tensor(plan, node, "recomputed", repeats, _why_recomputed(plan, node))
     for node in lowered.fusion.rederived - found.keys():
-        if any(reader not in step.forward for reader in nodes.readers(node)):
-            asked = step.origins[node].answer in RECOMPUTES
+        if any(reader not in joint.forward for reader in nodes.readers(node)):
+            asked = joint.annotations[node].answer in RECOMPUTES
             reason = _why_recomputed(plan, node) if asked else "it fuses into its reader for free"
             found[node] = _tensor(plan, node, "recomputed", 1, reason)
-    return [found[node] for node in step.graph.nodes if node in found]
+    return [found[node] for node in joint.graph.nodes if node in found]
 
 
 def _tensor(
     plan: Plan, node: fx.Node, action: Action, recomputes: int, reason: str
 ) -> TensorReport:
-    origin = plan.lowered.step.origins[node]
+    annotation = plan.lowered.joint.annotations[node]
     return TensorReport(
-        name=origin.name or node.name,
-        op=origin.op,
-        module=origin.module,
-        source=origin.source,
+        name=annotation.name or node.name,
+        op=annotation.op,
+        module=annotation.module,
+        source=annotation.source,
         bytes=nodes.nbytes(node),
         action=action,
         recomputes=recomputes,
@@ -129,13 +134,13 @@ def _tensor(
 
 
 def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
-    answer = plan.lowered.step.origins[node].answer
+    answer = plan.lowered.joint.annotations[node].answer
     producer = nodes.producer_of(node)
     if answer is not None and answer in OFFLOADS:
         return f"policy: {answer.name}, but {_why_not_offloaded(plan, node, value)}"
     if answer is not None and answer in RUNS_ONCE:
         return f"policy: {answer.name}"
-    if plan.lowered.step.repeat_ban(producer) is Ban.HARD:
+    if plan.lowered.joint.recompute_ban(producer) is Ban.HARD:
         if nodes.is_loop(producer):
             return "it is sliced together with an op that runs once"
         return nodes.why_once(producer) or "rounding could change its choice on a second run"
@@ -148,7 +153,7 @@ def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
 
 def _why_not_offloaded(plan: Plan, node: fx.Node, value: int) -> str:
     lowered, problem = plan.lowered, plan.problem
-    if not can_leave(lowered.step.device, lowered.allowance.folder_of(lowered.step, node)):
+    if not can_leave(lowered.joint.device, lowered.offload_config.folder_of(lowered.joint, node)):
         return "a CPU tensor is kept unless there is an offload_dir"
     if problem.values[value].returned:
         return "the caller holds it anyway"
@@ -158,14 +163,14 @@ def _why_not_offloaded(plan: Plan, node: fx.Node, value: int) -> str:
 
 
 def _why_offloaded(plan: Plan, node: fx.Node) -> str:
-    answer = plan.lowered.step.origins[node].answer
+    answer = plan.lowered.joint.annotations[node].answer
     return (
         f"policy: {answer.name}" if answer and answer in OFFLOADS else _why_recomputed(plan, node)
     )
 
 
 def _why_recomputed(plan: Plan, node: fx.Node) -> str:
-    answer = plan.lowered.step.origins[node].answer
+    answer = plan.lowered.joint.annotations[node].answer
     if answer is None:
         return "to fit the budget"
     return (
@@ -188,13 +193,15 @@ def _at_peak(plan: Plan) -> list[Holding]:
 
 
 def _label(plan: Plan, value: int) -> str:
-    node, step = plan.lowered.sources[value], plan.lowered.step
+    node, joint = plan.lowered.sources[value], plan.lowered.joint
     if node is None:
         return _OTHERS
     if aot.is_tangent(node):
         return _TANGENTS
     if plan.problem.values[value].returned:
-        return _OUTPUTS if node in step.forward else _GRADIENTS
-    origin = step.origins[node]
-    what = (origin.name or origin.op or node.name) + ("" if node in step.forward else " (backward)")
-    return "  ".join(filter(None, (what, origin.module, PurePath(origin.source).name)))
+        return _OUTPUTS if node in joint.forward else _GRADIENTS
+    annotation = joint.annotations[node]
+    what = (annotation.name or annotation.op or node.name) + (
+        "" if node in joint.forward else " (backward)"
+    )
+    return "  ".join(filter(None, (what, annotation.module, PurePath(annotation.source).name)))

@@ -10,11 +10,11 @@ from torch import fx
 from remat._torch import dynamo
 from remat.compile.plan import Plan, Planner, Target
 from remat.cost.timings import Timings
-from remat.graph.annotations import Origins, Site
-from remat.passes.offload import Allowance
-from remat.passes.target import Compiler
+from remat.graph.annotations import Annotations, Site
+from remat.passes.offload import OffloadConfig
+from remat.passes.target import TargetInfo
 from remat.plan.allocate import Usage
-from remat.plan.parts import Lean
+from remat.plan.parts import MinSaved
 from remat.plan.problem import Problem
 from remat.report.records import GraphReport
 
@@ -25,7 +25,7 @@ class Options:
 
     measure_costs: bool = False
     slicing: bool = False
-    allowance: Allowance = field(default_factory=Allowance)
+    offload_config: OffloadConfig = field(default_factory=OffloadConfig)
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,22 @@ class Request:
 
     @property
     def is_lean(self) -> bool:
-        return isinstance(self.target, Lean)
+        return isinstance(self.target, MinSaved)
 
     def planner(
-        self, joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int, compiler: Compiler
+        self,
+        module: fx.GraphModule,
+        annotations: Annotations,
+        num_fwd_outputs: int,
+        compiler: TargetInfo,
     ) -> Planner:
-        compiler = replace(compiler, allowance=self.options.allowance)
+        compiler = replace(compiler, offload_config=self.options.offload_config)
         if self.options.measure_costs:
             compiler = replace(compiler, costs=Timings(cache_folder()))
-        return Planner(joint, origins, num_fwd_outputs, compiler, slicing=self.options.slicing)
+        return Planner(module, annotations, num_fwd_outputs, compiler, slicing=self.options.slicing)
 
     def outcome(self, plan: Plan, report: GraphReport, usage: Usage, listing: str) -> Outcome:
-        return Outcome(report, usage, listing, plan.forms if self.is_lean else ())
+        return Outcome(report, usage, listing, plan.candidates if self.is_lean else ())
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Outcome:
     report: GraphReport
     usage: Usage
     listing: str
-    forms: tuple[Problem, ...]  # come with a lean plan, to look for the others in
+    candidates: tuple[Problem, ...]  # come with a lean plan, to look for the others in
 
 
 def cache_folder() -> Path:

@@ -22,16 +22,16 @@ _WORK_OF_A_CUSTOM_OP = 100
 
 class Costs(Protocol):
     def seconds(
-        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, opaque: bool
+        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, is_extern: bool
     ) -> float:
-        """Returns the time of one kernel, which is `opaque` if it is a library's."""
+        """Returns the time of one kernel, which is `is_extern` if it is a library's."""
 
 
 class Estimates:
     """A cost model that runs nothing, so that the same graph always gets the same plan."""
 
     def seconds(
-        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, opaque: bool
+        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, is_extern: bool
     ) -> float:
         return seconds(body, reads, model.rates)
 
@@ -71,7 +71,7 @@ def _flop_rates(node: fx.Node, rates: Rates) -> Flops:
     if not ops.has(node.target, Trait.CONVOLUTION):
         return rates.matmul
     channels_per_group = nodes.tensors(aot.argument(node, "weight"))[0].shape[1]
-    return rates.depthwise if aot.concrete(channels_per_group) == 1 else rates.convolution
+    return rates.depthwise if aot.size_hint(channels_per_group) == 1 else rates.convolution
 
 
 def _extent(node: fx.Node) -> int:

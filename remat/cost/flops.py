@@ -49,9 +49,9 @@ def _registered(node: fx.Node) -> Any:
 def _on_meta(value: Any) -> Any:
     """Formulas get plain sizes, so that they add no guard."""
     if not isinstance(value, torch.Tensor):
-        return aot.concrete(value)
+        return aot.size_hint(value)
     with aot.outside_tracing():
-        return torch.empty([*map(aot.concrete, value.shape)], dtype=value.dtype, device="meta")
+        return torch.empty([*map(aot.size_hint, value.shape)], dtype=value.dtype, device="meta")
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> int:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Spec:
+class TensorMeta:
     """Enough of a tensor to make another like it."""
 
     size: tuple[int, ...]
@@ -29,8 +29,8 @@ class Spec:
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Spec:
-        size, stride = (tuple(map(aot.concrete, s)) for s in (tensor.shape, tensor.stride()))
+    def of(cls, tensor: torch.Tensor) -> TensorMeta:
+        size, stride = (tuple(map(aot.size_hint, s)) for s in (tensor.shape, tensor.stride()))
         return cls(size, stride, tensor.dtype, tensor.device)
 
     @property
@@ -44,27 +44,29 @@ class Spec:
         return self.elements * self.dtype.itemsize
 
 
-class Call:
+class KernelProbe:
     """An op with its tensors replaced by specs. Equal calls need the same resources."""
 
     def __init__(self, op: OpOverload, operands: Any, device: torch.device) -> None:
         self.op, self.device = op, device
-        self.operands = tree_map_only(torch.Tensor, Spec.of, tree_map(aot.concrete, operands))
+        self.operands = tree_map_only(
+            torch.Tensor, TensorMeta.of, tree_map(aot.size_hint, operands)
+        )
         self._key = op, repr(self.operands), device, torch.get_num_threads(), library_settings()
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Call) and self._key == other._key
+        return isinstance(other, KernelProbe) and self._key == other._key
 
     def describe(self) -> str:
         """The same on every rank, whichever of its machine's devices that has."""
         return re.sub(r", index=\d+", "", f"{self.op}{self.operands}")
 
     @property
-    def specs(self) -> list[Spec]:
-        return [leaf for leaf in tree_leaves(self.operands) if isinstance(leaf, Spec)]
+    def specs(self) -> list[TensorMeta]:
+        return [leaf for leaf in tree_leaves(self.operands) if isinstance(leaf, TensorMeta)]
 
     def try_out(self, watch: Callable[[Callable[[], object]], T]) -> T | None:
         """Returns `watch(run)` for a `run` that calls the op, or None if stand-ins do not suit it.
@@ -94,14 +96,14 @@ class Call:
         largest = {(spec.dtype, spec.device): spec for spec in by_size}
         shared = {kind: _memory_for(spec) for kind, spec in largest.items()}
 
-        def stand_in(spec: Spec) -> torch.Tensor:
+        def stand_in(spec: TensorMeta) -> torch.Tensor:
             memory = shared[spec.dtype, spec.device] if is_shared else _memory_for(spec)
             return memory.as_strided(spec.size, spec.stride)
 
-        return tree_map_only(Spec, stand_in, self.operands)
+        return tree_map_only(TensorMeta, stand_in, self.operands)
 
 
-def _memory_for(spec: Spec) -> torch.Tensor:
+def _memory_for(spec: TensorMeta) -> torch.Tensor:
     """Zero is a valid index, and one is a valid probability and divisor."""
     fill = 1 if spec.dtype.is_floating_point else 0
     return torch.full((spec.elements,), fill, dtype=spec.dtype, device=spec.device)
@@ -112,7 +114,7 @@ def operands_of(node: fx.Node) -> Any:
     return fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
 
 
-def call_of(node: fx.Node, device: torch.device, operands: Any = None) -> Call | None:
+def probe_of(node: fx.Node, device: torch.device, operands: Any = None) -> KernelProbe | None:
     """The node as a call that is safe to try out. Users' own ops never are: they may count calls."""
     op = node.target
     is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
@@ -125,7 +127,7 @@ def call_of(node: fx.Node, device: torch.device, operands: Any = None) -> Call |
     if any(tensor.layout is not torch.strided for tensor in given):
         return None
     assert isinstance(op, OpOverload)
-    call = Call(op, operands, device)
+    call = KernelProbe(op, operands, device)
     needed = sum(spec.nbytes for spec in call.specs) + nodes.nbytes(node)
     return None if device.type == "cpu" and needed > _physical_bytes() // 4 else call
 

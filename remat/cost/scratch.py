@@ -19,7 +19,7 @@ from torch import fx
 
 from remat import ops
 from remat._torch import allocations, aot, cuda, tree_leaves, tree_map_only, triton
-from remat.cost.probe import Call, Spec, call_of, operands_of
+from remat.cost.probe import KernelProbe, TensorMeta, operands_of, probe_of
 from remat.device.model import DeviceModel
 from remat.graph import nodes
 from remat.ops import Trait
@@ -34,7 +34,7 @@ def scratch_bytes(node: fx.Node, model: DeviceModel, operands: Any = None) -> in
     if SCRATCH_KEY in node.meta:
         return node.meta[SCRATCH_KEY]
     blocks = _by_formula(node, operands) if model.is_gpu else None
-    if blocks is None and (call := call_of(node, model.device, operands)):
+    if blocks is None and (call := probe_of(node, model.device, operands)):
         blocks = _on_gpu(call) if model.is_gpu else _on_cpu(call, node)
     if blocks is not None:
         return sum(map(model.allocator.bound, blocks))
@@ -74,12 +74,12 @@ def _by_formula(node: fx.Node, operands: Any) -> list[int] | None:
         return [_SCALAR]
     else:
         return None
-    given = tree_leaves(tree_map_only(torch.Tensor, Spec.of, operands or operands_of(node)))
-    copied = (spec for spec in given if isinstance(spec, Spec) and not is_used_as_it_is(spec))
+    given = tree_leaves(tree_map_only(torch.Tensor, TensorMeta.of, operands or operands_of(node)))
+    copied = (spec for spec in given if isinstance(spec, TensorMeta) and not is_used_as_it_is(spec))
     return [math.prod(spec.size) * spec.dtype.itemsize for spec in copied]
 
 
-def _suits_blas(spec: Spec) -> bool:
+def _suits_blas(spec: TensorMeta) -> bool:
     """Returns whether a matrix is stored by rows or by columns."""
     if len(spec.size) < 2:
         return True
@@ -89,12 +89,12 @@ def _suits_blas(spec: Spec) -> bool:
     return by_rows or by_columns
 
 
-def _is_contiguous(spec: Spec) -> bool:
+def _is_contiguous(spec: TensorMeta) -> bool:
     steps = ((dim, step) for dim, step in enumerate(spec.stride) if spec.size[dim] > 1)
     return all(step == math.prod(spec.size[dim + 1 :]) for dim, step in steps)
 
 
-def _on_gpu(call: Call) -> list[int] | None:
+def _on_gpu(call: KernelProbe) -> list[int] | None:
     """An op that does not fit on the card is not remembered, since it may fit later."""
     try:
         return _temporaries(call) if cuda.has_native_allocator() else None
@@ -103,7 +103,7 @@ def _on_gpu(call: Call) -> list[int] | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _temporaries(call: Call) -> list[int] | None:
+def _temporaries(call: KernelProbe) -> list[int] | None:
     def watch(run: Callable[[], object]) -> list[int]:
         # A library may try out its algorithms the first time, and other threads may allocate too.
         return min((cuda.temporaries(run, call.device) for _ in range(2)), key=sum)
@@ -111,14 +111,14 @@ def _temporaries(call: Call) -> list[int] | None:
     return call.try_out(watch)
 
 
-def _on_cpu(call: Call, node: fx.Node) -> list[int] | None:
+def _on_cpu(call: KernelProbe, node: fx.Node) -> list[int] | None:
     peak = _peak(call)
     results = 0 if aot.is_mutable(call.op) else nodes.nbytes(node)
     return None if peak is None else [max(peak - results, 0)]
 
 
 @functools.lru_cache(maxsize=4096)
-def _peak(call: Call) -> int | None:
+def _peak(call: KernelProbe) -> int | None:
     return call.try_out(lambda run: max(accumulate(allocations(run)), default=0))
 
 

@@ -14,7 +14,7 @@ from torch import fx
 from remat import cache_files
 from remat._torch import agree_across_ranks, cuda
 from remat.cost import estimates
-from remat.cost.probe import Call, Spec, call_of
+from remat.cost.probe import KernelProbe, TensorMeta, probe_of
 from remat.device.model import DeviceModel
 
 FORMAT_VERSION = 1
@@ -29,13 +29,13 @@ class Timings:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._profiles: dict[torch.device, dict[str, float]] = {}
-        self._agreed: dict[Call, float | None] = {}
+        self._agreed: dict[KernelProbe, float | None] = {}
 
     def seconds(
-        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, opaque: bool
+        self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, is_extern: bool
     ) -> float:
-        """Only library kernels, which are `opaque`, can be timed."""
-        call = call_of(body[-1], model.device) if opaque else None
+        """Only library kernels, which are `is_extern`, can be timed."""
+        call = probe_of(body[-1], model.device) if is_extern else None
         measured = None if call is None else self._seconds(call)
         if measured is not None:
             return measured
@@ -44,11 +44,11 @@ class Timings:
     def _slowdown(self, model: DeviceModel) -> float:
         """Against the modelled device, in an op that only moves memory, as fused kernels mostly do."""
         device = model.device
-        operand = Spec((_CALIBRATION_ELEMENTS[model.is_gpu],), (1,), torch.float32, device)
-        measured = self._seconds(Call(torch.ops.aten.neg.default, ((operand,), {}), device))
+        operand = TensorMeta((_CALIBRATION_ELEMENTS[model.is_gpu],), (1,), torch.float32, device)
+        measured = self._seconds(KernelProbe(torch.ops.aten.neg.default, ((operand,), {}), device))
         return measured * model.rates.bandwidth / (2 * operand.nbytes) if measured else 1
 
-    def _seconds(self, call: Call) -> float | None:
+    def _seconds(self, call: KernelProbe) -> float | None:
         if call not in self._agreed:
             profile, key = self._profile(call.device), call.describe()
             own = profile.get(key) or _try_timing(call)
@@ -73,7 +73,7 @@ class Timings:
         return self._folder / f"costs-{device.type}-{digest}.json"
 
 
-def _try_timing(call: Call) -> float | None:
+def _try_timing(call: KernelProbe) -> float | None:
     try:
         return call.try_out(lambda run: _time(run, call.device))
     except torch.OutOfMemoryError:

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from remat._torch import autograd, storage_id
-from remat.eager.offload import Away, Sender
-from remat.eager.state.ambient import Reading
+from remat.eager.offload import OffloadedTensor, Offloader
+from remat.eager.state.ambient import StateSnapshot
 
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]
 
@@ -45,11 +45,11 @@ class Kept:
 class Offloaded:
     """One tensor of an offloaded op. It is sent only once a replay turns out to need it."""
 
-    def __init__(self, tensor: torch.Tensor, sender: Sender) -> None:
-        self._sender, self.storage = sender, storage_id(tensor)
+    def __init__(self, tensor: torch.Tensor, offloader: Offloader) -> None:
+        self._offloader, self.storage = offloader, storage_id(tensor)
         self._blank = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
         self._offset = tensor.storage_offset()
-        self.away: Away | None = None
+        self.away: OffloadedTensor | None = None
         self._rewritten = False
 
     def send(self, alias: torch.Tensor) -> None:
@@ -57,7 +57,7 @@ class Offloaded:
         if self.away is None and alias.dtype == self._blank[2]:
             with autograd.Unobserved():
                 whole = autograd.detach(alias, (*self._blank[:2], self._offset))
-            self.away = self._sender.send(whole)
+            self.away = self._offloader.send(whole)
 
     def store(self) -> None:
         pass
@@ -83,7 +83,7 @@ class Entry:
         self,
         result: Any,
         keep: Callable[[torch.Tensor], Kept | Offloaded],
-        generators: Reading | None,
+        generators: StateSnapshot | None,
     ) -> None:
         self.generators = generators  # after a random op: skipping it must still advance them
         self._result = _map(torch.Tensor, keep, result)
@@ -122,7 +122,7 @@ class Cache:
     warn_of_hooks: bool = False
     entries: dict[Any, Entry] = field(default_factory=dict)
     unneeded: dict[Any, tuple[Any, ...]] = field(default_factory=dict)
-    sender: Sender = field(default_factory=Sender)
+    offloader: Offloader = field(default_factory=Offloader)
     offloads: bool = False  # whether any op has been
     sees_saves: bool = False  # whether `autograd_saved` is called, as it is in remat's own regions
     may_leave_blank: bool = False  # an offloaded tensor that no op of the replay reads

@@ -14,9 +14,9 @@ import torch.utils.checkpoint as stock
 
 from remat._torch import autograd
 from remat.eager.determinism import Check
-from remat.eager.offload import HOST, Sender
+from remat.eager.offload import HOST, Offloader
 from remat.eager.region import Options, Region
-from remat.eager.selective import Selection, selective_contexts
+from remat.eager.selective import CachingMode, selective_contexts
 from remat.eager.switches import local
 from remat.eager.traced import trace_region
 from remat.offload.files import checked_folder
@@ -162,15 +162,15 @@ def _run(
         offloads_inputs=folder is not None,
     )
     forward, replay = _contexts(policy, context_fn)
-    if not isinstance(forward, Selection):
-        region = Region(function, args, kwargs, options, replay, Sender(folder))
+    if not isinstance(forward, CachingMode):
+        region = Region(function, args, kwargs, options, replay, Offloader(folder))
         return region.forward(args, kwargs, forward)
 
     cache = forward.cache
-    cache.root, cache.sender.folder, cache.sees_saves = owner_of(function, args), folder, True
+    cache.root, cache.offloader.folder, cache.sees_saves = owner_of(function, args), folder, True
     cache.hooks = autograd.active_hooks() if respect_saved_tensors_hooks else None
     cache.warn_of_hooks = respect_saved_tensors_hooks is None and autograd.users_hooks() is not None
-    region = Region(function, args, kwargs, options, replay, cache.sender, cache)
+    region = Region(function, args, kwargs, options, replay, cache.offloader, cache)
     return region.forward(args, kwargs, forward)
 
 

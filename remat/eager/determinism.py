@@ -31,7 +31,7 @@ class Difference:
     in_values: bool = False
 
 
-class Evidence:
+class DeterminismCheck:
     """What one run saved. A replay's is made with forward's, to `compare` with.
 
     An activation is sampled as it is saved. A tensor that needs no gradient, such as a mask, may be
@@ -39,7 +39,7 @@ class Evidence:
     since the earlier ones show in what was computed from them.
     """
 
-    def __init__(self, check: Check, forward: Evidence | None = None) -> None:
+    def __init__(self, check: Check, forward: DeterminismCheck | None = None) -> None:
         self.count = 0
         self._check, self._forward = check, forward
         self._metadata: list[Any] = []

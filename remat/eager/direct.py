@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from remat._torch import autograd, storage_id
-from remat.eager.offload import Away, Sender, is_weight
+from remat.eager.offload import OffloadedTensor, Offloader, is_weight
 from remat.errors import CheckpointError
 from remat.policy.answers import OFFLOADS, RUNS_ONCE, Answer
 
@@ -28,19 +28,19 @@ class _Held:
         return self._tensor
 
 
-class Direct:
+class NoReplayStore:
     """A replay makes all of a region's saved tensors at once. These come back one by one."""
 
-    def __init__(self, sender: Sender, inputs: Iterable[torch.Tensor]) -> None:
-        self._sender = sender
+    def __init__(self, offloader: Offloader, inputs: Iterable[torch.Tensor]) -> None:
+        self._offloader = offloader
         self._inputs = set(map(storage_id, inputs))
-        self._saved: dict[int, Away | _Held] = {}
+        self._saved: dict[int, OffloadedTensor | _Held] = {}
         self._of_inputs: list[int] = []
 
     def add(self, index: int, tensor: torch.Tensor, answer: Answer, *, is_own: bool) -> None:
         """What is held here is held anyway, or is small. `answer` is for the op that made the tensor."""
-        if answer in OFFLOADS and self._sender.can_send(tensor):
-            self._saved[index] = self._sender.send(tensor).expect()
+        if answer in OFFLOADS and self._offloader.can_send(tensor):
+            self._saved[index] = self._offloader.send(tensor).expect()
         elif answer in RUNS_ONCE or is_weight(tensor):
             self._saved[index] = _Held(tensor)
         elif not is_own and storage_id(tensor) in self._inputs:
@@ -51,15 +51,15 @@ class Direct:
 
     def close(self) -> None:
         """Forward has ended. A region that has offloaded nothing is replayed as usual."""
-        if not self._sender.has_sent:
+        if not self._offloader.has_sent:
             self._saved.clear()
         for index in self._of_inputs:
             held = self._saved.get(index)
-            if held is not None and self._sender.has_left(tensor := held.take()):
+            if held is not None and self._offloader.has_left(tensor := held.take()):
                 del self._saved[index]
                 if held.is_intact():
-                    self._saved[index] = self._sender.send(tensor).expect()
-        self._sender.drain()
+                    self._saved[index] = self._offloader.send(tensor).expect()
+        self._offloader.drain()
 
     def take(self, index: int) -> torch.Tensor | None:
         """None leaves it to a replay, which also explains one that has been overwritten."""
@@ -71,14 +71,14 @@ class Direct:
 
     def save_input(self, tensor: torch.Tensor) -> Any:
         """Only activations leave: the caller holds the rest. Hooks around the region outrank this."""
-        is_activation = tensor.grad_fn is not None and self._sender.can_send(tensor)
+        is_activation = tensor.grad_fn is not None and self._offloader.can_send(tensor)
         if not is_activation or autograd.active_hooks() is not None:
             return autograd.save_input(tensor)
-        with saved_tensors_hooks(self._sender.send, _take_input):
+        with saved_tensors_hooks(self._offloader.send, _take_input):
             return autograd.save_input(tensor)
 
 
-def _take_input(away: Away) -> torch.Tensor:
+def _take_input(away: OffloadedTensor) -> torch.Tensor:
     if not away.is_intact():
         raise CheckpointError(
             "an offloaded input of a region has been modified by an inplace operation since forward. "

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from remat._torch import autograd
-from remat.offload.storage import Arrival, Parcel, bytes_of, can_leave
+from remat.offload.storage import OffloadedStorage, PendingReload, bytes_of, can_leave
 
 
 class _Tier(enum.Enum):
@@ -38,12 +38,14 @@ class _Storage:
 
     def __init__(self, tensor: torch.Tensor, folder: str | None) -> None:
         self.version = autograd.version(tensor)
-        self.parcel = Parcel(bytes_of(tensor), folder)
+        self.parcel = OffloadedStorage(bytes_of(tensor), folder)
         self.earlier, _latest.storage = _latest.storage, weakref.ref(self)
-        self.wanted_by: weakref.WeakSet[Away] = weakref.WeakSet()  # which backward will ask for
-        self._arrival: Arrival | None = None
+        self.wanted_by: weakref.WeakSet[OffloadedTensor] = (
+            weakref.WeakSet()
+        )  # which backward will ask for
+        self._arrival: PendingReload | None = None
 
-    def prefetch(self) -> Arrival:
+    def prefetch(self) -> PendingReload:
         if (arrival := self._arrival) is None:
             arrival = self._arrival = self.parcel.fetch()
             if autograd.backward_id() != -1:
@@ -51,7 +53,7 @@ class _Storage:
                 autograd.after_backward(lambda: (forget() or _nothing)())
         return arrival
 
-    def take(self, by: Away) -> torch.UntypedStorage:
+    def take(self, by: OffloadedTensor) -> torch.UntypedStorage:
         """Backward goes through storages in reverse, so the one sent before is fetched meanwhile."""
         arrival, in_backward = self.prefetch(), autograd.backward_id() != -1
         self.wanted_by.discard(by)
@@ -70,7 +72,7 @@ def _nothing() -> None:
     pass
 
 
-class Away:
+class OffloadedTensor:
     """A view of a storage that has been sent."""
 
     def __init__(self, tensor: torch.Tensor, storage: _Storage) -> None:
@@ -79,7 +81,7 @@ class Away:
         self._layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         self._flags = tensor.is_conj(), tensor.is_neg()
 
-    def expect(self) -> Away:
+    def expect(self) -> OffloadedTensor:
         """Backward is sure to ask for it."""
         self._storage.wanted_by.add(self)
         return self
@@ -93,13 +95,13 @@ class Away:
             return autograd.with_flags(tensor, *self._flags)
 
 
-class Sender:
+class Offloader:
     """Sends one region's tensors, and holds only the last few until they have left."""
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder = folder
         self.has_sent = False
-        self._in_flight: deque[Parcel] = deque()
+        self._in_flight: deque[OffloadedStorage] = deque()
 
     def can_send(self, tensor: torch.Tensor) -> bool:
         plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
@@ -107,7 +109,7 @@ class Sender:
             return False
         return can_leave(tensor.device, self.folder) and tensor.untyped_storage().nbytes() > 0
 
-    def send(self, tensor: torch.Tensor) -> Away:
+    def send(self, tensor: torch.Tensor) -> OffloadedTensor:
         """A storage that has left already, from any region, does not leave again."""
         with autograd.Unobserved():
             storage = _sent(tensor)
@@ -117,7 +119,7 @@ class Sender:
                 self._in_flight.append(storage.parcel)
             self.has_sent = True
             self.drain(leave=_IN_FLIGHT)
-            return Away(tensor, storage)
+            return OffloadedTensor(tensor, storage)
 
     def has_left(self, tensor: torch.Tensor) -> bool:
         return self.can_send(tensor) and _sent(tensor) is not None

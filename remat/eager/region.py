@@ -15,10 +15,10 @@ import torch
 
 from remat._torch import autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
 from remat.eager.cache import Cache
-from remat.eager.determinism import Check, Difference, Evidence
-from remat.eager.direct import Direct
+from remat.eager.determinism import Check, DeterminismCheck, Difference
+from remat.eager.direct import NoReplayStore
 from remat.eager.modes import Watch
-from remat.eager.offload import Sender
+from remat.eager.offload import Offloader
 from remat.eager.state import ambient
 from remat.eager.state.rewind import State, Watched
 from remat.eager.switches import local, setting
@@ -59,8 +59,10 @@ class _EnoughError(Exception):
 class _Collector:
     """Takes what a replay saves."""
 
-    def __init__(self, evidence: Evidence, stop_at: int | None, tail: list[torch.Tensor]) -> None:
-        self._evidence: Evidence | None = evidence
+    def __init__(
+        self, evidence: DeterminismCheck, stop_at: int | None, tail: list[torch.Tensor]
+    ) -> None:
+        self._evidence: DeterminismCheck | None = evidence
         self._stop_at, self._tail = stop_at, tail
         self._tensors: list[torch.Tensor] = []
         self._versions: list[int] = []
@@ -100,7 +102,7 @@ class Region:
         kwargs: Any,
         options: Options,
         replay: Context,
-        sender: Sender,
+        offloader: Offloader,
         cache: Cache | None = None,
     ) -> None:
         self._function, self._options, self._replay_context = function, options, replay
@@ -111,7 +113,7 @@ class Region:
         self._leaves = [positions.get(id(leaf), leaf) for leaf in leaves]
         others = [leaf for leaf in leaves if id(leaf) not in tensors]
         self._state = State(function, list(tensors.values()), others)
-        self._direct = Direct(sender, tensors.values())
+        self._direct = NoReplayStore(offloader, tensors.values())
         if not options.offloads_inputs:
             _pass_back_outputs(tensors.values())
         self._save_inputs(tensors.values(), offload=options.offloads_inputs)
@@ -119,10 +121,10 @@ class Region:
         devices = self._state.devices
         generators = ambient.default_generators(devices) + ambient.host_generators()
         generators += self._state.generators
-        self._generators = ambient.Reading(generators if options.preserve_rng_state else ())
-        self._settings = ambient.Reading(ambient.settings(devices))
+        self._generators = ambient.StateSnapshot(generators if options.preserve_rng_state else ())
+        self._settings = ambient.StateSnapshot(ambient.settings(devices))
 
-        self._evidence = Evidence(options.check)
+        self._evidence = DeterminismCheck(options.check)
         self._finished = False
         self.tail = Tail()
         self._overwritten_after_saving: set[int] = set()
@@ -139,7 +141,7 @@ class Region:
             self._evidence.close()
         if not self._finished:
             raise CheckpointError("context_fn's forward context swallowed an exception")
-        self._state.settle()
+        self._state.finish_forward()
         if self._cache is not None and self._cache.offloads and not self._options.offloads_inputs:
             self._save_inputs(_distinct_tensors(tree_leaves((args, kwargs))).values(), offload=True)
         self._direct.close()
@@ -214,7 +216,7 @@ class Region:
         return tensors
 
     def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], Difference | None]:
-        evidence = Evidence(self._options.check, self._evidence)
+        evidence = DeterminismCheck(self._options.check, self._evidence)
         collector = _Collector(evidence, self._evidence.count if stop else None, self.tail.take())
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())

@@ -19,7 +19,7 @@ from remat._torch import (
 )
 from remat.eager.cache import Cache, Call, Entry, Kept, Offloaded, only
 from remat.eager.modes import Mode
-from remat.eager.state.ambient import Reading, default_generators, generator_knob
+from remat.eager.state.ambient import StateSnapshot, default_generators, generator_accessor
 from remat.eager.switches import local
 from remat.policy.answers import (
     OFFLOADS,
@@ -73,22 +73,22 @@ class _Selective(Mode):
         return kind, count
 
 
-class Selection(_Selective):
+class CachingMode(_Selective):
     """Runs around forward. A region's policy outranks those of the regions around it."""
 
     def __init__(self, policy: Policy | None, cache: Cache) -> None:
         super().__init__(cache)
         self.policy_fn = policy
         self.owner_type: type | None = None  # read by remat's backend, like `policy_fn`
-        self.folder: str | None = None  # likewise: see `Origin.folder`
+        self.folder: str | None = None  # likewise: see `Annotation.folder`
         self._decided: tuple[Any, Answer] | None = None
         self._paths: dict[int, dict[int, str]] = {}
 
     def __enter__(self) -> Any:
         self._outer, self._entered_from = local.selections, len(module_calls(sys._getframe(1)))
         local.selections = (*self._outer, self)
-        if self._outer and self.cache.sender.folder is None:
-            self.cache.sender.folder = self._outer[-1].cache.sender.folder
+        if self._outer and self.cache.offloader.folder is None:
+            self.cache.offloader.folder = self._outer[-1].cache.offloader.folder
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -98,7 +98,7 @@ class Selection(_Selective):
             for entry in self.cache.entries.values():
                 for kept in entry.kept:
                     kept.store()
-            self.cache.sender.drain()
+            self.cache.offloader.drain()
             warn_unmatched(self.policy_fn)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -109,7 +109,7 @@ class Selection(_Selective):
         if written and cache.offloads:
             cache.need(_tensors_in(args, kwargs))
         for tensor in written:
-            cache.sender.before_write(tensor)
+            cache.offloader.before_write(tensor)
             maker = cache.maker_of(tensor)
             entry = cache.entries.get(maker.key) if maker and not cache.allow_mutation else None
             for kept in entry.kept if entry else ():
@@ -185,7 +185,7 @@ class Selection(_Selective):
         elif maker.answer is not before and dtype == alias.dtype:
             self._keep(maker, None, autograd.detach(alias, (shape, strides, 0)), None)
 
-    def _keep(self, call: Call, op: Any, result: Any, generators: Reading | None) -> None:
+    def _keep(self, call: Call, op: Any, result: Any, generators: StateSnapshot | None) -> None:
         cache = self.cache
         offloads = call.answer in OFFLOADS and not is_collective(op)
         if cache.warn_of_hooks and not offloads:
@@ -197,9 +197,9 @@ class Selection(_Selective):
             )
 
         def keep(tensor: torch.Tensor) -> Kept | Offloaded:
-            if not (offloads and cache.sender.can_send(tensor)):
+            if not (offloads and cache.offloader.can_send(tensor)):
                 return Kept(tensor, cache.hooks)
-            cache.offloads, kept = True, Offloaded(tensor, cache.sender)
+            cache.offloads, kept = True, Offloaded(tensor, cache.offloader)
             if not (cache.sees_saves and _is_plain(tensor)):
                 kept.send(tensor)
             return kept
@@ -207,7 +207,7 @@ class Selection(_Selective):
         cache.entries[call.key] = Entry(result, keep, generators)
 
 
-class Recall(_Selective):
+class CachedMode(_Selective):
     """Runs around each replay."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -230,9 +230,9 @@ class Recall(_Selective):
 
 def selective_contexts(
     policy: Policy | None, allow_mutation: bool = False
-) -> tuple[Selection, Recall]:
+) -> tuple[CachingMode, CachedMode]:
     cache = Cache(allow_mutation)
-    return Selection(policy, cache), Recall(cache)
+    return CachingMode(policy, cache), CachedMode(cache)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -242,11 +242,11 @@ def _draws(op: Any) -> bool:
     return tags is None or torch.Tag.nondeterministic_seeded in tags or not is_builtin(op)
 
 
-def _generators_after(op: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Reading | None:
+def _generators_after(op: Any, kwargs: Any, tensors: list[torch.Tensor]) -> StateSnapshot | None:
     if not _draws(op):
         return None
-    own = generator_knob(kwargs.get("generator"))
-    return Reading([own] if own else default_generators(tensor.device for tensor in tensors))
+    own = generator_accessor(kwargs.get("generator"))
+    return StateSnapshot([own] if own else default_generators(tensor.device for tensor in tensors))
 
 
 def _is_plain(result: Any) -> bool:

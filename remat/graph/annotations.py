@@ -33,7 +33,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
 @dataclass(frozen=True)
-class Origin:
+class Annotation:
     op: str = ""
     module: str = ""
     source: str = ""  # the user's file and line
@@ -48,11 +48,11 @@ class Origin:
 class Site:
     """One call in the user's code, and the ops that it dispatched, in order."""
 
-    origin: Origin
-    ops: list[Origin]
+    annotation: Annotation
+    ops: list[Annotation]
 
 
-Origins: TypeAlias = defaultdict[fx.Node, Origin]
+Annotations: TypeAlias = defaultdict[fx.Node, Annotation]
 
 
 def source_line(node: fx.Node) -> str:
@@ -61,30 +61,30 @@ def source_line(node: fx.Node) -> str:
     return ":".join(outside[-1]) if outside else ""
 
 
-def inherit(graph: fx.Graph, sites: Sequence[Site]) -> Origins:
+def propagate_annotations(graph: fx.Graph, sites: Sequence[Site]) -> Annotations:
     """Give each piece of a decomposed op the origin of that op."""
     pieces = defaultdict(list)
-    origins: Origins = defaultdict(Origin)
+    annotations: Annotations = defaultdict(Annotation)
     for node in graph.nodes:
         site = node.meta.get("custom", {}).get(SITE_KEY)
         if node.op != "call_function":
             continue
         if site is None or not aot.traced_in_forward(node):
-            shared = Origin() if site is None else sites[site].origin
-            origins[node] = replace(shared, op=_traced_op(node), answer=None)
+            shared = Annotation() if site is None else sites[site].annotation
+            annotations[node] = replace(shared, op=_traced_op(node), answer=None)
         elif not nodes.is_part(node):
             pieces[site].append(node)
     for site, found in pieces.items():
-        origins.update(_align(found, sites[site]))
+        annotations.update(_align(found, sites[site]))
     for node in graph.nodes:
         if nodes.is_part(node):
-            origins[node] = origins[nodes.first_input(node)]
-        elif origins[node].answer is None and "ac_graph_id" in node.meta:
-            origins[node] = _with_stock_tag(origins[node], node)
-    return origins
+            annotations[node] = annotations[nodes.first_input(node)]
+        elif annotations[node].answer is None and "ac_graph_id" in node.meta:
+            annotations[node] = _with_stock_tag(annotations[node], node)
+    return annotations
 
 
-def _align(pieces: list[fx.Node], site: Site) -> dict[fx.Node, Origin]:
+def _align(pieces: list[fx.Node], site: Site) -> dict[fx.Node, Annotation]:
     """Match nodes to the site's ops by name and order. Tracing may swap an op for others."""
     matched: dict[fx.Node, int] = {}
     position, previous = -1, None
@@ -98,15 +98,15 @@ def _align(pieces: list[fx.Node], site: Site) -> dict[fx.Node, Origin]:
             matched[node], previous = position, identity
     taken = set(matched.values())
     swapped = [op for i, op in enumerate(site.ops) if i not in taken] or site.ops
-    stand_in = max(reversed(swapped), key=_precedence, default=site.origin)
+    stand_in = max(reversed(swapped), key=_precedence, default=site.annotation)
     return {
         node: site.ops[matched[node]] if node in matched else replace(stand_in, op=_traced_op(node))
         for node in pieces
     }
 
 
-def _precedence(origin: Origin) -> tuple[bool, bool, bool]:
-    return origin.answer in RUNS_ONCE, origin.answer in MUSTS, origin.answer is not None
+def _precedence(annotation: Annotation) -> tuple[bool, bool, bool]:
+    return annotation.answer in RUNS_ONCE, annotation.answer in MUSTS, annotation.answer is not None
 
 
 def _traced_op(node: fx.Node) -> str:
@@ -120,39 +120,42 @@ def _stem(op: str) -> str:
     return re.sub(r"^\w+\._?|(_legit)?(_functional|_no_training)?_?(\.\w+)?$", "", op)
 
 
-def ask_about_graph(graph: fx.Graph, policy: Policy | None) -> Origins:
+def ask_about_graph(graph: fx.Graph, policy: Policy | None) -> Annotations:
     """Origins for a joint graph that came without Dynamo's: the policy sees the traced ops."""
-    origins: Origins = defaultdict(Origin)
+    annotations: Annotations = defaultdict(Annotation)
     for node in graph.nodes:
         if node.op != "call_function":
             continue
         if nodes.is_part(node):
-            origins[node] = origins[nodes.first_input(node)]
+            annotations[node] = annotations[nodes.first_input(node)]
             continue
         stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-        origin = Origin(
+        annotation = Annotation(
             op=str(node.target),
             module=textual_path([path for path, _ in stack.values()]),
             source=source_line(node),
         )
         if aot.traced_in_forward(node):
-            origin = replace(origin, name=node.meta.get("custom", {}).get(NAME_KEY))
-            origin = replace(origin, answer=_ask_about_node(policy, node, origin))
-        origins[node] = _with_stock_tag(origin, node)
-        if origin.name is not None:
+            annotation = replace(annotation, name=node.meta.get("custom", {}).get(NAME_KEY))
+            annotation = replace(annotation, answer=_ask_about_node(policy, node, annotation))
+        annotations[node] = _with_stock_tag(annotation, node)
+        if annotation.name is not None:
             producer = nodes.producer_of(nodes.base_of(node))
             for made in (producer, *nodes.parts(producer)):
-                answer = with_name(origins[made].answer, origin.answer)
-                origins[made] = replace(origins[made], name=origin.name, answer=answer)
-    return origins
+                answer = with_name(annotations[made].answer, annotation.answer)
+                annotations[made] = replace(annotations[made], name=annotation.name, answer=answer)
+    return annotations
 
 
-def _ask_about_node(policy: Policy | None, node: fx.Node, origin: Origin) -> Answer:
+def _ask_about_node(policy: Policy | None, node: fx.Node, annotation: Annotation) -> Answer:
     is_op = isinstance(node.target, (OpOverload, HigherOrderOperator))
     if policy is None or not is_op or node.target in SAC_IGNORED_OPS:
         return None
     ctx = SelectiveCheckpointContext(
-        is_recompute=False, op_output=node.meta.get("val"), name=origin.name, module=origin.module
+        is_recompute=False,
+        op_output=node.meta.get("val"),
+        name=annotation.name,
+        module=annotation.module,
     )
     values: tuple[Sequence[Any], Mapping[str, Any]] = fx.node.map_arg(
         (node.args, node.kwargs), lambda arg: arg.meta.get("val")
@@ -160,11 +163,13 @@ def _ask_about_node(policy: Policy | None, node: fx.Node, origin: Origin) -> Ans
     return ask(policy, ctx, node.target, *values)
 
 
-def _with_stock_tag(origin: Origin, node: fx.Node) -> Origin:
+def _with_stock_tag(annotation: Annotation, node: fx.Node) -> Annotation:
     """Honour the tags that PyTorch's own `checkpoint` leaves on a region's nodes."""
     region, tag = node.meta.get("ac_graph_id"), node.meta.get("recompute")
     if region is None and tag is None:
-        return origin
-    answer = with_name(origin.answer, tag or CheckpointPolicy.PREFER_RECOMPUTE)
+        return annotation
+    answer = with_name(annotation.answer, tag or CheckpointPolicy.PREFER_RECOMPUTE)
     region = None if region is None else -1 - region  # apart from remat's own numbers
-    return replace(origin, region=region, answer=answer if aot.traced_in_forward(node) else None)
+    return replace(
+        annotation, region=region, answer=answer if aot.traced_in_forward(node) else None
+    )

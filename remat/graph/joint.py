@@ -12,7 +12,7 @@ from torch import fx
 from remat._torch import OpOverload, aot, tree_leaves, triton
 from remat.device.memory import main_device
 from remat.graph import nodes
-from remat.graph.annotations import Origin, Origins
+from remat.graph.annotations import Annotation, Annotations
 from remat.plan.problem import Ban
 from remat.policy.answers import MUSTS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
 
@@ -20,9 +20,9 @@ aten = torch.ops.aten
 
 
 @dataclass
-class Step:
+class JointGraph:
     graph: fx.Graph
-    origins: Origins
+    annotations: Annotations
     num_fwd_outputs: int
     forward: set[fx.Node]
     needs_tangent: set[fx.Node]
@@ -38,7 +38,7 @@ class Step:
         """One per input."""
         return tree_leaves(self.graph.output_node().args)[self.num_fwd_outputs :]
 
-    def copy(self) -> Step:
+    def copy(self) -> JointGraph:
         """With all of forward before all of backward."""
         graph = fx.Graph(self.graph.owning_module)
         copies: dict[fx.Node, fx.Node] = {}
@@ -46,9 +46,11 @@ class Step:
             self.graph.nodes, key=lambda n: (n.op != "placeholder", n not in self.forward)
         ):
             copies[node] = graph.node_copy(node, copies.__getitem__)
-        origins = defaultdict(Origin, {copy: self.origins[node] for node, copy in copies.items()})
+        annotations = defaultdict(
+            Annotation, {copy: self.annotations[node] for node, copy in copies.items()}
+        )
         forward, late = ({copies[n] for n in each} for each in (self.forward, self.needs_tangent))
-        return Step(graph, origins, self.num_fwd_outputs, forward, late)
+        return JointGraph(graph, annotations, self.num_fwd_outputs, forward, late)
 
     @cached_property
     def device(self) -> torch.device:
@@ -62,8 +64,8 @@ class Step:
         written += aot.inputs_mutated_afterwards(self.graph)
         return [node for node in dict.fromkeys(written) if node.op == "placeholder"]
 
-    def repeat_ban(self, node: fx.Node) -> Ban:
-        answer = self.origins[node].answer
+    def recompute_ban(self, node: fx.Node) -> Ban:
+        answer = self.annotations[node].answer
         if nodes.why_once(node):
             return Ban.HARD
         if nodes.makes_a_choice(node) and not (answer in RECOMPUTES and answer in MUSTS):
@@ -71,28 +73,28 @@ class Step:
         return self._firmness(node) if answer in RUNS_ONCE else Ban.NONE
 
     def save_ban(self, node: fx.Node) -> Ban:
-        recompute = self.origins[node].answer in RECOMPUTES and node in self.forward
-        if not recompute or self.repeat_ban(nodes.producer_of(node)) is Ban.HARD:
+        recompute = self.annotations[node].answer in RECOMPUTES and node in self.forward
+        if not recompute or self.recompute_ban(nodes.producer_of(node)) is Ban.HARD:
             return Ban.NONE
         return self._firmness(node)
 
     def _firmness(self, node: fx.Node) -> Ban:
-        return Ban.HARD if self.origins[node].answer in MUSTS else Ban.SOFT
+        return Ban.HARD if self.annotations[node].answer in MUSTS else Ban.SOFT
 
 
-def read_step(joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int) -> Step:
+def analyze(module: fx.GraphModule, annotations: Annotations, num_fwd_outputs: int) -> JointGraph:
     """Tidy the joint graph in place, and divide it into its two passes."""
-    graph = joint.graph
-    _merge_duplicates(graph, origins)
+    graph = module.graph
+    _merge_duplicates(graph, annotations)
     _drop_dead_code(graph)
-    step = Step(graph, origins, num_fwd_outputs, set(), set())
-    forward, needs_tangent = step.forward, step.needs_tangent
+    joint = JointGraph(graph, annotations, num_fwd_outputs, set(), set())
+    forward, needs_tangent = joint.forward, joint.needs_tangent
     for node in graph.nodes:
         late = aot.is_backward_input(node) or aot.must_be_in_backward(node)
         if late or not needs_tangent.isdisjoint(node.all_input_nodes):
             needs_tangent.add(node)
 
-    forward.update(step.outputs)
+    forward.update(joint.outputs)
     for node in reversed(graph.nodes):
         early = (
             node.op == "placeholder" or aot.traced_in_forward(node) or aot.must_be_in_forward(node)
@@ -105,9 +107,9 @@ def read_step(joint: fx.GraphModule, origins: Origins, num_fwd_outputs: int) -> 
         if free and node not in needs_tangent and forward.issuperset(node.all_input_nodes):
             forward.add(node)
 
-    _offload_region_inputs(step)
-    _release_region_outputs(step)
-    return step
+    _offload_region_inputs(joint)
+    _release_region_outputs(joint)
+    return joint
 
 
 def _drop_dead_code(graph: fx.Graph) -> None:
@@ -118,7 +120,7 @@ def _drop_dead_code(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _merge_duplicates(graph: fx.Graph, origins: Origins) -> None:
+def _merge_duplicates(graph: fx.Graph, annotations: Annotations) -> None:
     """Common subexpressions, among pure ops that the policy treats alike."""
     returned = {nodes.producer_of(nodes.base_of(n)) for n in graph.output_node().all_input_nodes}
     # A kernel can write in place only to a tensor that it has to itself.
@@ -135,22 +137,26 @@ def _merge_duplicates(graph: fx.Graph, origins: Origins) -> None:
         )
         if not pure or (not nodes.is_part(node) and nodes.base_of(node) in unshared):
             continue
-        origin = origins[node]
+        annotation = annotations[node]
         policy = (
-            None if nodes.is_view(node) or not origin.answer else (origin.answer, origin.region)
+            None
+            if nodes.is_view(node) or not annotation.answer
+            else (annotation.answer, annotation.region)
         )
         key = node.target, repr((node.args, node.kwargs)), policy
         twin = (
-            nodes.first_input(node) if _is_idle_copy(node, origins) else seen.setdefault(key, node)
+            nodes.first_input(node)
+            if _is_idle_copy(node, annotations)
+            else seen.setdefault(key, node)
         )
         if twin is not node:
             node.replace_all_uses_with(twin)
             graph.erase_node(node)
 
 
-def _is_idle_copy(node: fx.Node, origins: Origins) -> bool:
+def _is_idle_copy(node: fx.Node, annotations: Annotations) -> bool:
     """Tracing puts a clone where eager code returns its input, as dropout does when it is off."""
-    if node.target is not aten.clone.default or origins[node].answer is not None:
+    if node.target is not aten.clone.default or annotations[node].answer is not None:
         return False
     source = nodes.first_input(node)
     layouts = [
@@ -161,31 +167,31 @@ def _is_idle_copy(node: fx.Node, origins: Origins) -> bool:
     return nodes.base_of(source).op == "call_function" and layouts[0] == layouts[1]
 
 
-def _offload_region_inputs(step: Step) -> None:
-    origins = step.origins
-    for node in step.graph.nodes:
-        region = origins[node]
-        if region.folder is None or region.region is None or node not in step.forward:
+def _offload_region_inputs(joint: JointGraph) -> None:
+    annotations = joint.annotations
+    for node in joint.graph.nodes:
+        region = annotations[node]
+        if region.folder is None or region.region is None or node not in joint.forward:
             continue
         for given in map(nodes.base_of, node.all_input_nodes):
-            origin = origins[given]
-            is_input = given.op == "call_function" and origin.region != region.region
-            if is_input and origin.answer in (None, CheckpointPolicy.PREFER_RECOMPUTE):
+            annotation = annotations[given]
+            is_input = given.op == "call_function" and annotation.region != region.region
+            if is_input and annotation.answer in (None, CheckpointPolicy.PREFER_RECOMPUTE):
                 answer = CheckpointPolicy.PREFER_CPU_OFFLOAD
-                origins[given] = replace(origin, answer=answer, input_folder=region.folder)
+                annotations[given] = replace(annotation, answer=answer, input_folder=region.folder)
 
 
-def _release_region_outputs(step: Step) -> None:
+def _release_region_outputs(joint: JointGraph) -> None:
     """A region governs what it needs itself. What other code needs of its results may be saved."""
-    origins = step.origins
-    for node in step.graph.nodes:
-        origin = origins[node]
-        if origin.region is None or origin.answer not in RECOMPUTES or nodes.is_view(node):
+    annotations = joint.annotations
+    for node in joint.graph.nodes:
+        annotation = annotations[node]
+        if annotation.region is None or annotation.answer not in RECOMPUTES or nodes.is_view(node):
             continue
-        outside = [r for r in nodes.readers(node) if origins[r].region != origin.region]
-        leaves_region = any(r in step.forward for r in outside)
-        needed = (r not in step.forward or origins[r].answer in RECOMPUTES for r in outside)
+        outside = [r for r in nodes.readers(node) if annotations[r].region != annotation.region]
+        leaves_region = any(r in joint.forward for r in outside)
+        needed = (r not in joint.forward or annotations[r].answer in RECOMPUTES for r in outside)
         if leaves_region and any(
             r.op != "output" and n for r, n in zip(outside, needed, strict=True)
         ):
-            origins[node] = replace(origin, answer=None)
+            annotations[node] = replace(annotation, answer=None)

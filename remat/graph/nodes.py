@@ -46,16 +46,16 @@ def storage_bytes(tensor: torch.Tensor) -> int | torch.SymInt:
 
 
 def nbytes(node: fx.Node) -> int:
-    return sum(aot.concrete(storage_bytes(tensor)) for tensor in tensors(node))
+    return sum(aot.size_hint(storage_bytes(tensor)) for tensor in tensors(node))
 
 
 def allocated_bytes(node: fx.Node, allocator: Allocator) -> int:
     """Returns the most that an allocator may count for a node's results."""
-    return sum(allocator.bound(aot.concrete(storage_bytes(tensor))) for tensor in tensors(node))
+    return sum(allocator.bound(aot.size_hint(storage_bytes(tensor))) for tensor in tensors(node))
 
 
 def numel(node: fx.Node) -> int:
-    return max((aot.concrete(tensor.numel()) for tensor in tensors(node)), default=0)
+    return max((aot.size_hint(tensor.numel()) for tensor in tensors(node)), default=0)
 
 
 def is_tuple(node: fx.Node) -> bool:

@@ -35,7 +35,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-class Parcel:
+class OffloadedStorage:
     """Starts to send `data`, which is flat bytes. It can be fetched any number of times."""
 
     def __init__(self, data: torch.Tensor, folder: str | None) -> None:
@@ -46,12 +46,12 @@ class Parcel:
         """Wait until the bytes have left, and let go of them."""
         self._copy.sending.wait()
 
-    def fetch(self) -> Arrival:
+    def fetch(self) -> PendingReload:
         data = torch.empty(self._count, dtype=torch.uint8, device=self._device)
-        return Arrival(data, self._copy.load(data))
+        return PendingReload(data, self._copy.load(data))
 
 
-class Arrival:
+class PendingReload:
     def __init__(self, data: torch.Tensor, loading: Transfer) -> None:
         self._data, self._loading = data, loading
 

@@ -11,13 +11,13 @@ import torch
 from torch import fx
 
 from remat._torch import aot, tree_leaves
-from remat.cost.probe import Spec
+from remat.cost.probe import TensorMeta
 from remat.device.memory import main_device
 from remat.graph import nodes
-from remat.passes.fusion import ends_a_run
+from remat.passes.fusion import ends_fusion_window
 from remat.passes.lower import CPU_RNG_STATE_BYTES, Lowered, Role, Task
-from remat.passes.transfers import Courier
-from remat.plan.solve import Choice
+from remat.passes.transfers import OffloadEmitter
+from remat.plan.solve import Solution
 
 aten = torch.ops.aten
 
@@ -26,19 +26,19 @@ FixLayout = Callable[[fx.Graph, fx.Node], fx.Node]
 
 
 def emit(
-    joint: fx.GraphModule,
+    module: fx.GraphModule,
     lowered: Lowered,
-    choice: Choice,
+    solution: Solution,
     static_inputs: list[int],
     fix_layout: FixLayout | None = None,
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Write the schedule out as a new joint graph, and cut that where forward ends."""
-    runs, num_fwd_outputs = Counter(choice.schedule), lowered.step.num_fwd_outputs
+    runs, num_fwd_outputs = Counter(solution.schedule), lowered.joint.num_fwd_outputs
     writer = _Writer(lowered, fix_layout)
-    results = tree_leaves(lowered.step.graph.output_node().args)
-    courier = Courier(lowered, choice.traffic, writer.call, writer.latest)
-    for step, index in enumerate(choice.schedule):
-        task, reloads = lowered.tasks[index], choice.problem.ops[index].reload is not None
+    results = tree_leaves(lowered.joint.graph.output_node().args)
+    offloads = OffloadEmitter(lowered, solution.transfers, writer.call, writer.latest)
+    for position, index in enumerate(solution.schedule):
+        task, reloads = lowered.tasks[index], solution.problem.ops[index].reload is not None
         if index == lowered.problem.boundary:
             outputs = writer.results(results[:num_fwd_outputs])
             writer.start_backward()
@@ -46,13 +46,15 @@ def emit(
             writer.snapshot(task)
         elif task.role is Role.KERNEL and not (reloads and task.node in writer.latest):
             writer.kernel(task, repeated=runs[index] > 1 and not reloads)
-        courier.after(step)
+        offloads.after(position)
     # An output that only backward computes stands for the input that backward mutates.
-    late = writer.results([r for r in results[:num_fwd_outputs] if r in lowered.step.needs_tangent])
+    late = writer.results(
+        [r for r in results[:num_fwd_outputs] if r in lowered.joint.needs_tangent]
+    )
     outputs = [late.pop(0) if output is _LATE else output for output in outputs]
     gradients = writer.results(results[num_fwd_outputs:])
-    writer.graph.output(outputs + gradients).meta.update(lowered.step.graph.output_node().meta)
-    written = aot.LazyGraphModule(joint, writer.graph)
+    writer.graph.output(outputs + gradients).meta.update(lowered.joint.graph.output_node().meta)
+    written = aot.LazyGraphModule(module, writer.graph)
     return aot.split(written, writer.saved(gradients), num_fwd_outputs, static_inputs)
 
 
@@ -73,7 +75,7 @@ class _Writer:
         # Copies of inlined nodes, by their arguments. Views last for a pass and the rest for a run.
         self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
         self._inlined: dict[tuple[fx.Node, ...], fx.Node] = {}
-        for node in lowered.step.graph.find_nodes(op="placeholder"):
+        for node in lowered.joint.graph.find_nodes(op="placeholder"):
             self._first[node] = self.latest[node] = self.graph.node_copy(node)
             if aot.is_backward_input(node):
                 self._in_backward.add(self._first[node])
@@ -111,17 +113,17 @@ class _Writer:
             self._record(node, self._copy(node, lookup))
         for part in nodes.parts(node):
             self._record(part, self._copy(part, self.latest.__getitem__))
-        if ends_a_run(node, self.lowered.fusion.kind(node)):
+        if ends_fusion_window(node, self.lowered.fusion.kind(node)):
             self._inlined.clear()
 
     def results(self, results: list[Any]) -> list[Any]:
         """What a pass returns. The caller gets the first occurrence of each value."""
-        step = self.lowered.step
+        joint = self.lowered.joint
         wanted = [result for result in results if isinstance(result, fx.Node)]
-        ready = [node for node in wanted if self._backward or node not in step.needs_tangent]
+        ready = [node for node in wanted if self._backward or node not in joint.needs_tangent]
 
         def stored(leaf: fx.Node) -> fx.Node:
-            crosses = self._backward and leaf in step.forward
+            crosses = self._backward and leaf in joint.forward
             return self.latest[leaf] if crosses else self._first[leaf]
 
         lookup = self._inline(self.lowered.expand(ready, backward=self._backward), stored)
@@ -161,7 +163,7 @@ class _Writer:
                 return lookup(arg)
             if nodes.is_view(arg):
                 return self._copy(arg, operand)
-            is_dense = Spec.of(value).elements >= nodes.numel(arg)
+            is_dense = TensorMeta.of(value).elements >= nodes.numel(arg)
             return (
                 self._place(self.fix_layout(self.graph, lookup(arg))) if is_dense else lookup(arg)
             )

@@ -13,7 +13,7 @@ from torch import fx
 from remat import ops
 from remat._torch import triton
 from remat.graph import nodes
-from remat.graph.joint import Step
+from remat.graph.joint import JointGraph
 from remat.ops import Trait
 from remat.plan.min_cut import min_cut
 from remat.plan.problem import Ban
@@ -26,22 +26,22 @@ _LEAN_FOR_ONE_READER = 2.25
 
 
 class Kind(Enum):
-    OPAQUE = auto()  # a library kernel, whose inputs and outputs are in memory
-    ABSORBING = auto()  # generated code that can inline its inputs, such as a reduction
+    EXTERN = auto()  # a library kernel, whose inputs and outputs are in memory
+    REDUCTION = auto()  # generated code that can inline its inputs, such as a reduction
     POINTWISE = auto()  # generated code that can also be inlined
 
 
 @dataclass
 class Fusion:
-    kind: Callable[[fx.Node], Kind] = lambda node: Kind.OPAQUE
+    kind: Callable[[fx.Node], Kind] = lambda node: Kind.EXTERN
     fuses: bool = False  # whether the compiler generates code, and writes results in place
     inlined: set[fx.Node] = field(default_factory=set)  # into readers in their own pass
     rederived: set[fx.Node] = field(default_factory=set)  # of forward, into readers in backward
 
-    def is_inlined(self, node: fx.Node, step: Step, *, backward: bool) -> bool:
+    def is_inlined(self, node: fx.Node, joint: JointGraph, *, backward: bool) -> bool:
         if nodes.is_view(node) or nodes.is_arithmetic(node) or node.op == "get_attr":
             return True
-        return node in (self.rederived if backward and node in step.forward else self.inlined)
+        return node in (self.rederived if backward and node in joint.forward else self.inlined)
 
     def in_place_bytes(
         self, node: fx.Node, body: Sequence[fx.Node], leaves: Iterable[fx.Node]
@@ -68,40 +68,40 @@ def _footprint(node: fx.Node) -> tuple[int, list[torch.dtype]]:
     return nodes.nbytes(node), [tensor.dtype for tensor in nodes.tensors(node)]
 
 
-def fuse(step: Step, kind: Callable[[fx.Node], Kind]) -> Fusion:
+def fuse(joint: JointGraph, kind: Callable[[fx.Node], Kind]) -> Fusion:
     """Predict what a fusing compiler does, and choose what backward rederives for free.
 
-    Cheap ops of backward move to forward, in `step`, where that makes the saved tensor smaller.
+    Cheap ops of backward move to forward, in `joint`, where that makes the saved tensor smaller.
     """
-    kinds = {node: kind(node) for node in step.graph.nodes}
+    kinds = {node: kind(node) for node in joint.graph.nodes}
     fusion = Fusion(kinds.__getitem__, fuses=True)
-    lean = _choose_inlined(step, fusion, saved=set())
-    early, late = _cheapest_cut(step, fusion, lean)
-    fusion.rederived = late & step.forward
-    _hoist(step, early - step.forward)
+    lean = _choose_inlined(joint, fusion, saved=set())
+    early, late = _cheapest_cut(joint, fusion, lean)
+    fusion.rederived = late & joint.forward
+    _hoist(joint, early - joint.forward)
     crossing = {
         nodes.base_of(arg)
-        for node in step.graph.nodes
-        if (node not in step.forward or node in late) and not nodes.is_view(node)
+        for node in joint.graph.nodes
+        if (node not in joint.forward or node in late) and not nodes.is_view(node)
         for arg in node.all_input_nodes
     }
-    _choose_inlined(step, fusion, saved=(crossing & step.forward) - late)
+    _choose_inlined(joint, fusion, saved=(crossing & joint.forward) - late)
     return fusion
 
 
-def _choose_inlined(step: Step, fusion: Fusion, saved: set[fx.Node]) -> set[fx.Node]:
+def _choose_inlined(joint: JointGraph, fusion: Fusion, saved: set[fx.Node]) -> set[fx.Node]:
     """Fill `fusion.inlined`. Returns the nodes that are no smaller than what they are made from."""
-    runs = _runs(step, fusion)
+    runs = _runs(joint, fusion)
     fusion.inlined, lean = set(), set()
     bodies: dict[tuple[fx.Node, bool], tuple[set[fx.Node], set[fx.Node]]] = {}
-    for node in step.graph.nodes:
+    for node in joint.graph.nodes:
         if fusion.kind(node) is not Kind.POINTWISE or nodes.is_view(node):
             continue
-        own_pass = node not in step.forward
+        own_pass = node not in joint.forward
         for backward in {own_pass, own_pass or node in fusion.rederived}:
             body, leaves = bodies[node, backward] = {node}, set()
             for arg in map(nodes.base_of, node.all_input_nodes):
-                if fusion.is_inlined(arg, step, backward=backward):
+                if fusion.is_inlined(arg, joint, backward=backward):
                     inner_body, inner_leaves = bodies.get((arg, backward), ((), ()))
                     body.update(inner_body)
                     leaves.update(inner_leaves)
@@ -116,7 +116,7 @@ def _choose_inlined(step: Step, fusion: Fusion, saved: set[fx.Node]) -> set[fx.N
         if growth <= _LEAN and not draws and len(body) <= _MAX_BODY:
             lean.add(node)
         readers = [r for r in nodes.readers(node) if r.op == "output" or runs[r][0] == own_pass]
-        if node in saved or len(body) > _MAX_BODY or not _may_inline(step, fusion, node, readers):
+        if node in saved or len(body) > _MAX_BODY or not _may_inline(joint, fusion, node, readers):
             continue
         near = all(runs[reader] == runs[node] for reader in readers)
         passes_on = len(readers) == 1 and growth <= _LEAN_FOR_ONE_READER and not draws
@@ -133,74 +133,74 @@ def _draws(node: fx.Node) -> bool:
     return ops.has(node.target, Trait.SEEDED) and nodes.numel(node) > 1
 
 
-def _may_inline(step: Step, fusion: Fusion, node: fx.Node, readers: list[fx.Node]) -> bool:
+def _may_inline(joint: JointGraph, fusion: Fusion, node: fx.Node, readers: list[fx.Node]) -> bool:
     """An inlined node runs whenever its reader does, so it must be as free to."""
-    if any(fusion.kind(reader) is Kind.OPAQUE for reader in readers) or nodes.why_once(node):
+    if any(fusion.kind(reader) is Kind.EXTERN for reader in readers) or nodes.why_once(node):
         return False
-    ban = step.repeat_ban(node)
-    return ban is Ban.NONE or all(step.repeat_ban(reader) >= ban for reader in readers)
+    ban = joint.recompute_ban(node)
+    return ban is Ban.NONE or all(joint.recompute_ban(reader) >= ban for reader in readers)
 
 
-def _runs(step: Step, fusion: Fusion) -> dict[fx.Node, tuple[bool, int]]:
+def _runs(joint: JointGraph, fusion: Fusion) -> dict[fx.Node, tuple[bool, int]]:
     """Number the stretches between library kernels. Nothing fuses across one."""
     counts, runs = [0, 0], {}
-    for node in step.graph.nodes:
-        backward = node not in step.forward
+    for node in joint.graph.nodes:
+        backward = node not in joint.forward
         runs[node] = backward, counts[backward]
-        counts[backward] += ends_a_run(node, fusion.kind(node))
+        counts[backward] += ends_fusion_window(node, fusion.kind(node))
     return runs
 
 
-def ends_a_run(node: fx.Node, kind: Kind) -> bool:
+def ends_fusion_window(node: fx.Node, kind: Kind) -> bool:
     free = node.op != "call_function" or nodes.is_view(node) or nodes.is_part(node)
-    return kind is Kind.OPAQUE and not free and bool(nodes.tensors(node))
+    return kind is Kind.EXTERN and not free and bool(nodes.tensors(node))
 
 
 def _cheapest_cut(
-    step: Step, fusion: Fusion, lean: set[fx.Node]
+    joint: JointGraph, fusion: Fusion, lean: set[fx.Node]
 ) -> tuple[set[fx.Node], set[fx.Node]]:
     """Divide the pointwise nodes that either pass could compute, to move the fewest bytes.
 
     Saving a tensor costs a read, and a write too if forward would not have stored it.
     """
-    movable = _movable(step, fusion, lean)
-    with_caller = set(map(nodes.base_of, step.outputs))
+    movable = _movable(joint, fusion, lean)
+    with_caller = set(map(nodes.base_of, joint.outputs))
     weights, inputs, needed = {}, {}, set()
-    for node in step.graph.nodes:
+    for node in joint.graph.nodes:
         if nodes.is_view(node) or node.op == "output":
             continue
         args = [nodes.base_of(arg) for arg in node.all_input_nodes]
         if node in movable:
             inputs[node] = args
-        elif node not in step.forward:
+        elif node not in joint.forward:
             needed.update(args)
         free = node.op != "call_function" or node in with_caller
-        stored = node in step.forward and node not in fusion.inlined
+        stored = node in joint.forward and node not in fusion.inlined
         weights[node] = 0 if free else nodes.nbytes(node) * (1 if stored else 2)
     late = min_cut(inputs, weights, needed)
     return movable - late, late
 
 
-def _movable(step: Step, fusion: Fusion, lean: set[fx.Node]) -> set[fx.Node]:
+def _movable(joint: JointGraph, fusion: Fusion, lean: set[fx.Node]) -> set[fx.Node]:
     depths: dict[fx.Node, int] = {}
-    for node in step.graph.nodes:
+    for node in joint.graph.nodes:
         if fusion.kind(node) is not Kind.POINTWISE or nodes.is_view(node):
             continue
-        if node in step.needs_tangent or _draws(node) or step.repeat_ban(node):
+        if node in joint.needs_tangent or _draws(node) or joint.recompute_ban(node):
             continue
         args = [nodes.base_of(arg) for arg in node.all_input_nodes]
         tensors = [arg for arg in args if nodes.tensors(arg) and arg.op != "get_attr"]
-        if not all(arg in step.forward or arg in depths for arg in tensors):
+        if not all(arg in joint.forward or arg in depths for arg in tensors):
             continue
-        if any(r not in step.forward and fusion.kind(r) is Kind.OPAQUE for r in _kernels(node)):
+        if any(r not in joint.forward and fusion.kind(r) is Kind.EXTERN for r in _kernels(node)):
             continue
-        if node in step.forward and node not in fusion.inlined and node not in lean:
+        if node in joint.forward and node not in fusion.inlined and node not in lean:
             continue
         # Moving this node would undo, or needlessly extend, what a policy asked of its input.
-        asked = any(step.origins[arg].answer in RECOMPUTES for arg in tensors)
-        if asked and step.origins[node].answer not in RECOMPUTES:
+        asked = any(joint.annotations[arg].answer in RECOMPUTES for arg in tensors)
+        if asked and joint.annotations[node].answer not in RECOMPUTES:
             continue
-        if node not in step.forward and not step.forward.issuperset(set(args) - set(tensors)):
+        if node not in joint.forward and not joint.forward.issuperset(set(args) - set(tensors)):
             continue
         depth = 1 + max((depths.get(arg, 0) for arg in args), default=0)
         if depth <= _MAX_BODY // 2:
@@ -212,14 +212,14 @@ def _kernels(node: fx.Node) -> list[fx.Node]:
     return [reader for reader in nodes.readers(node) if reader.op != "output"]
 
 
-def _hoist(step: Step, moved: set[fx.Node]) -> None:
+def _hoist(joint: JointGraph, moved: set[fx.Node]) -> None:
     """Make these nodes part of forward, each right after its last input."""
-    order = list(step.graph.nodes)
+    order = list(joint.graph.nodes)
     for node in reversed(order):
         if node in moved:
-            moved.update(arg for arg in node.all_input_nodes if arg not in step.forward)
+            moved.update(arg for arg in node.all_input_nodes if arg not in joint.forward)
     position = {node: index for index, node in enumerate(order)}
-    last_input = step.graph.find_nodes(op="placeholder")[-1]
+    last_input = joint.graph.find_nodes(op="placeholder")[-1]
     tails: defaultdict[int, list[fx.Node]] = defaultdict(list)
     for node in order:
         if node in moved:
@@ -227,4 +227,4 @@ def _hoist(step: Step, moved: set[fx.Node]) -> None:
             tail = tails[position[node]]
             (tail[-1] if tail else order[position[node]]).append(node)
             tail.append(node)
-    step.forward |= moved
+    joint.forward |= moved

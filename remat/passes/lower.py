@@ -12,19 +12,19 @@ from torch import fx
 
 from remat._torch import aot
 from remat.cost.estimates import Costs
-from remat.cost.probe import Spec
+from remat.cost.probe import TensorMeta
 from remat.device.allocator import Allocator
 from remat.device.model import DeviceModel
 from remat.graph import nodes
-from remat.graph.joint import Step
+from remat.graph.joint import JointGraph
 from remat.passes.fusion import Fusion, Kind
-from remat.passes.offload import TICKET_BYTES, Allowance
+from remat.passes.offload import HANDLE_BYTES, OffloadConfig
 from remat.plan.problem import Ban, Link, Op, Problem, Size, Value
 from remat.plan.reorder import reorder
 from remat.policy.answers import MUSTS, OFFLOADS
 
 CPU_RNG_STATE_BYTES = 5056
-CUTS_KEY = "remat_cuts"  # on a loop
+CONFIGS_KEY = "remat_cuts"  # on a loop
 
 Scratch = Callable[[fx.Node, DeviceModel], int]
 
@@ -47,37 +47,37 @@ class Task:
 
 @dataclass(frozen=True)
 class Lowered:
-    step: Step
+    joint: JointGraph
     fusion: Fusion
     problem: Problem  # with symbolic sizes
     bounds: dict[Any, Any]  # the value that each symbol is planned for
     tasks: list[Task]  # one per op
     sources: list[fx.Node | None]  # the node that yields each value
-    allowance: Allowance
+    offload_config: OffloadConfig
     model: DeviceModel
 
     def expand(self, roots: Iterable[fx.Node], *, backward: bool) -> tuple[fx.Node, ...]:
-        position = {node: index for index, node in enumerate(self.step.graph.nodes)}
-        return _expand(self.step, self.fusion, roots, backward, position)[0]
+        position = {node: index for index, node in enumerate(self.joint.graph.nodes)}
+        return _expand(self.joint, self.fusion, roots, backward, position)[0]
 
 
 def lower(
-    step: Step,
+    joint: JointGraph,
     fusion: Fusion,
     scratch: Scratch,
     costs: Costs,
-    allowance: Allowance,
+    offload_config: OffloadConfig,
     model: DeviceModel,
 ) -> Lowered:
-    builder = _Builder(step, fusion, scratch, costs, allowance, model)
-    kernels = [node for node in step.graph.nodes if builder.is_kernel(node)]
+    builder = _Builder(joint, fusion, scratch, costs, offload_config, model)
+    kernels = [node for node in joint.graph.nodes if builder.is_kernel(node)]
     builder.add_start()
     for node in kernels:
-        if node in step.forward:
+        if node in joint.forward:
             builder.add_kernel(node)
     boundary = builder.add_boundary()
     for node in _just_in_time(
-        step, [node for node in kernels if node not in step.forward], builder
+        joint, [node for node in kernels if node not in joint.forward], builder
     ):
         builder.add_kernel(node)
     builder.add_end(boundary)
@@ -86,21 +86,23 @@ def lower(
     order = reorder(problem.bind(builder.bounds))[1]
     problem = replace(problem, ops=tuple(problem.ops[index] for index in order))
     tasks = [builder.tasks[index] for index in order]
-    return Lowered(step, fusion, problem, builder.bounds, tasks, builder.sources, allowance, model)
+    return Lowered(
+        joint, fusion, problem, builder.bounds, tasks, builder.sources, offload_config, model
+    )
 
 
 def _with_link(problem: Problem, link: Link) -> Problem:
     movable = sum(len(op.outputs) for op in problem.ops if op.offload_ban is not Ban.HARD)
     if not movable:
         return problem
-    scalars = replace(problem.values[0], size=problem.values[0].size + TICKET_BYTES * movable)
+    scalars = replace(problem.values[0], size=problem.values[0].size + HANDLE_BYTES * movable)
     return replace(problem, values=(scalars, *problem.values[1:]), link=link)
 
 
-def _just_in_time(step: Step, backward: list[fx.Node], builder: _Builder) -> list[fx.Node]:
+def _just_in_time(joint: JointGraph, backward: list[fx.Node], builder: _Builder) -> list[fx.Node]:
     """Tracing may compute something from saved tensors long before a gradient needs it."""
     pending = set(backward)
-    due = [n for n in backward if n in step.needs_tangent or step.repeat_ban(n) is Ban.HARD]
+    due = [n for n in backward if n in joint.needs_tangent or joint.recompute_ban(n) is Ban.HARD]
     order = []
     for root in due + backward:
         stack = [root]
@@ -115,7 +117,7 @@ def _just_in_time(step: Step, backward: list[fx.Node], builder: _Builder) -> lis
 
 
 def _expand(
-    step: Step,
+    joint: JointGraph,
     fusion: Fusion,
     roots: Iterable[fx.Node],
     backward: bool,
@@ -127,7 +129,7 @@ def _expand(
     pending = list(roots)
     while pending:
         node = pending.pop()
-        if not fusion.is_inlined(node, step, backward=backward):
+        if not fusion.is_inlined(node, joint, backward=backward):
             leaves.add(node)
         elif node not in body:
             body.add(node)
@@ -140,16 +142,16 @@ def _expand(
 class _Builder:
     def __init__(
         self,
-        step: Step,
+        joint: JointGraph,
         fusion: Fusion,
         scratch: Scratch,
         costs: Costs,
-        allowance: Allowance,
+        offload_config: OffloadConfig,
         model: DeviceModel,
     ) -> None:
-        self.allowance, self.link = allowance, allowance.link(step, model)
+        self.offload_config, self.link = offload_config, offload_config.link(joint, model)
         self.model, self.allocator = model, model.allocator
-        self.step, self.fusion, self.scratch, self.costs = step, fusion, scratch, costs
+        self.joint, self.fusion, self.scratch, self.costs = joint, fusion, scratch, costs
         self.ops: list[Op] = []
         self.tasks: list[Task] = []
         self.values: list[Value] = []
@@ -157,37 +159,37 @@ class _Builder:
         self.bounds: dict[Any, Any] = {}
         self._made: dict[fx.Node, tuple[int, ...]] = {}
         self._snapshots: dict[fx.Node, int] = {}
-        self._position = {node: index for index, node in enumerate(step.graph.nodes)}
+        self._position = {node: index for index, node in enumerate(joint.graph.nodes)}
         self._returned = {
-            nodes.base_of(n) for n in (*step.outputs, *step.gradients) if n is not None
+            nodes.base_of(n) for n in (*joint.outputs, *joint.gradients) if n is not None
         }
 
     def is_kernel(self, node: fx.Node) -> bool:
-        inlined = self.fusion.is_inlined(node, self.step, backward=node not in self.step.forward)
+        inlined = self.fusion.is_inlined(node, self.joint, backward=node not in self.joint.forward)
         return node.op == "call_function" and not inlined and not nodes.is_part(node)
 
     def expansion(self, node: fx.Node) -> tuple[tuple[fx.Node, ...], tuple[fx.Node, ...]]:
-        backward = node not in self.step.forward
-        return _expand(self.step, self.fusion, node.all_input_nodes, backward, self._position)
+        backward = node not in self.joint.forward
+        return _expand(self.joint, self.fusion, node.all_input_nodes, backward, self._position)
 
     def add_start(self) -> None:
         scalars = Value("the caller's scalars", self.allocator.scalars, returned=True)
         self._add(Task(Role.CALLER), "start", outputs=(self._new_value(scalars),))
-        for node in self.step.mutated_inputs:
+        for node in self.joint.mutated_inputs:
             copy = self._new_value(Value(f"{node.name}_before", self._size(node)), node)
             self._snapshots[node] = copy
             self._add(Task(Role.SNAPSHOT, node), f"copy {node.name}", outputs=(copy,))
 
     def add_kernel(self, node: fx.Node) -> None:
-        step = self.step
+        joint = self.joint
         body, leaves = self.expansion(node)
-        ban = step.repeat_ban(node)
+        ban = joint.recompute_ban(node)
         inputs = tuple(value for leaf in leaves for value in self._made.get(leaf, ()))
         replay_inputs = tuple(self._snapshots[leaf] for leaf in leaves if leaf in self._snapshots)
-        if node not in step.forward:
+        if node not in joint.forward:
             inputs, replay_inputs = inputs + replay_inputs, ()
-        opaque = self.fusion.kind(node) is Kind.OPAQUE
-        scratch = self.scratch(node, self.model) if opaque else 0
+        is_extern = self.fusion.kind(node) is Kind.EXTERN
+        scratch = self.scratch(node, self.model) if is_extern else 0
         if ban is not Ban.HARD and nodes.needs_rng_replay(node):
             size = 0 if self.model.is_gpu else CPU_RNG_STATE_BYTES
             state = self._new_value(Value(f"{node.name}_rng_state", size))
@@ -207,21 +209,21 @@ class _Builder:
             node.name,
             inputs,
             outputs,
-            cost=self.costs.seconds((*body, node), leaves, self.model, opaque),
+            cost=self.costs.seconds((*body, node), leaves, self.model, is_extern),
             scratch=scratch,
-            repeat_ban=ban if outputs else Ban.HARD,
+            recompute_ban=ban if outputs else Ban.HARD,
             replay_inputs=replay_inputs,
-            offload_ban=self.allowance.ban(step, node, results),
+            offload_ban=self.offload_config.ban(joint, node, results),
             in_place=self.allocator.bound(in_place),
         )
-        if cuts := node.meta.get(CUTS_KEY):
-            op = replace(op, cuts=cuts).with_cut(cuts[0])
+        if configs := node.meta.get(CONFIGS_KEY):
+            op = replace(op, configs=configs).with_config(configs[0])
         self.ops.append(op if op.offload_ban else self._offloaded_as_asked(op, results))
         self.tasks.append(Task(Role.KERNEL, node, body))
 
     def _offloaded_as_asked(self, op: Op, results: Sequence[fx.Node]) -> Op:
         """To a planner, a value that has to leave is one that may not be saved."""
-        answers = [self.step.origins[result].answer for result in results]
+        answers = [self.joint.annotations[result].answer for result in results]
         if OFFLOADS.isdisjoint(answers):
             return op
         for index, answer in zip(op.outputs, answers, strict=True):
@@ -233,23 +235,23 @@ class _Builder:
         return op.reloading(sum(2 * self.link.seconds(nodes.nbytes(result)) for result in results))
 
     def add_boundary(self) -> int:
-        tangents = [node for node in self.step.graph.nodes if aot.is_tangent(node)]
+        tangents = [node for node in self.joint.graph.nodes if aot.is_tangent(node)]
         self._add(Task(Role.CALLER), "boundary", outputs=self._add_results(tangents))
         return len(self.ops) - 1
 
     def add_end(self, boundary: int) -> None:
         if aot.HOLDS_TANGENTS:
             self._add(Task(Role.CALLER), "return", inputs=self.ops[boundary].outputs)
-        self._add(Task(Role.CALLER), "end", scratch=gradient_copy_bytes(self.step, self.allocator))
+        self._add(Task(Role.CALLER), "end", scratch=gradient_copy_bytes(self.joint, self.allocator))
 
     def _add(self, task: Task, name: str, **fields: Any) -> None:
-        self.ops.append(Op(name, repeat_ban=Ban.HARD, **fields))
+        self.ops.append(Op(name, recompute_ban=Ban.HARD, **fields))
         self.tasks.append(task)
 
     def _add_results(self, results: Sequence[fx.Node]) -> tuple[int, ...]:
         for node in results:
             size = 0 if aot.is_mutable(node.target) else self._size(node)
-            value = Value(node.name, size, node in self._returned, self.step.save_ban(node))
+            value = Value(node.name, size, node in self._returned, self.joint.save_ban(node))
             self._made[node] = (self._new_value(value, node),)
         return tuple(self._made[node][0] for node in results)
 
@@ -260,18 +262,18 @@ class _Builder:
 
     def _size(self, node: fx.Node) -> Size:
         tensor = node.meta.get("val")
-        if not isinstance(tensor, torch.Tensor) or tensor.device != self.step.device:
+        if not isinstance(tensor, torch.Tensor) or tensor.device != self.joint.device:
             return 0
         size = nodes.storage_bytes(tensor)
         self.bounds.update(aot.bounds(size))
-        planned = aot.concrete(size)
+        planned = aot.size_hint(size)
         return aot.expression(size) + self.allocator.bound(planned) - planned
 
 
-def gradient_copy_bytes(step: Step, allocator: Allocator) -> int:
+def gradient_copy_bytes(joint: JointGraph, allocator: Allocator) -> int:
     """What autograd adds as it stores gradients: it copies one that it cannot simply take."""
-    primals = [n for n in step.graph.find_nodes(op="placeholder") if not aot.is_backward_input(n)]
-    pairs = zip(reversed(primals), reversed(step.gradients), strict=False)
+    primals = [n for n in joint.graph.find_nodes(op="placeholder") if not aot.is_backward_input(n)]
+    pairs = zip(reversed(primals), reversed(joint.gradients), strict=False)
     lasting, passing, taken = 0, 0, set()
     for primal, gradient in pairs:
         if gradient is None or not all(
@@ -279,8 +281,8 @@ def gradient_copy_bytes(step: Step, allocator: Allocator) -> int:
             for n in (primal, gradient)
         ):
             continue
-        wanted, given = Spec.of(primal.meta["val"]), Spec.of(gradient.meta["val"])
-        size = aot.concrete(gradient.meta["val"].numel()) * given.dtype.itemsize
+        wanted, given = TensorMeta.of(primal.meta["val"]), TensorMeta.of(gradient.meta["val"])
+        size = aot.size_hint(gradient.meta["val"].numel()) * given.dtype.itemsize
         base = nodes.base_of(gradient)
         strides = zip(given.size, given.stride, wanted.stride, strict=False)
         if base in taken or (given.nbytes < size or nodes.nbytes(base) > size):

@@ -14,40 +14,40 @@ from remat.cost.scratch import SCRATCH_KEY
 from remat.graph import nodes
 from remat.passes import offload
 from remat.passes.lower import Lowered
-from remat.plan.transfers import Traffic
+from remat.plan.transfers import TransferSchedule
 
 aten = torch.ops.aten
 
 INCOMING_KEY = "remat_incoming"  # on a fetch: the bytes that its ticket holds
 
 
-class Courier:
+class OffloadEmitter:
     """`add(op, args, kwargs, name, meta)` appends a node, and `latest` maps each node to its copy."""
 
     def __init__(
         self,
         lowered: Lowered,
-        traffic: Traffic,
+        transfers: TransferSchedule,
         add: Callable[..., fx.Node],
         latest: dict[fx.Node, fx.Node],
     ) -> None:
         self._lowered, self._add, self._latest = lowered, add, latest
         self._due: defaultdict[int, list[tuple[Callable[[fx.Node], None], Any]]] = defaultdict(list)
         for action, moves, moment in (
-            (self._send, traffic.sends, "start"),
-            (self._release, traffic.sends, "end"),
-            (self._fetch, traffic.fetches, "start"),
-            (self._arrive, traffic.fetches, "end"),
+            (self._send, transfers.sends, "start"),
+            (self._release, transfers.sends, "end"),
+            (self._fetch, transfers.fetches, "start"),
+            (self._arrive, transfers.fetches, "end"),
         ):
             for move in moves:
                 self._due[getattr(move, moment)].append((action, lowered.sources[move.value]))
         self._sent: dict[fx.Node, fx.Node] = {}
-        self._tickets: dict[fx.Node, fx.Node] = {}
+        self._handles: dict[fx.Node, fx.Node] = {}
         self._layouts: dict[fx.Node, list[list[Any]]] = {}
         self._incoming: defaultdict[fx.Node, list[fx.Node]] = defaultdict(list)
 
-    def after(self, step: int) -> None:
-        for action, node in self._due.pop(step, ()):
+    def after(self, position: int) -> None:
+        for action, node in self._due.pop(position, ()):
             action(node)
 
     def _send(self, node: fx.Node) -> None:
@@ -60,23 +60,23 @@ class Courier:
                 (aten.sym_stride.int, value.stride()),
             )
         ]
-        folder = self._lowered.allowance.folder_of(self._lowered.step, node)
-        self._tickets[node] = self._call(offload.SEND, node, "sent", sent, folder)
-        aot.fix_operand_strides(self._tickets[node])
+        folder = self._lowered.offload_config.folder_of(self._lowered.joint, node)
+        self._handles[node] = self._call(offload.OFFLOAD_START, node, "sent", sent, folder)
+        aot.fix_operand_strides(self._handles[node])
 
     def _release(self, node: fx.Node) -> None:
-        arguments = self._tickets[node], self._sent[node]
-        self._tickets[node] = self._call(offload.RELEASE, node, "away", *arguments)
+        arguments = self._handles[node], self._sent[node]
+        self._handles[node] = self._call(offload.OFFLOAD_WAIT, node, "away", *arguments)
 
     def _fetch(self, node: fx.Node) -> None:
-        ticket = self._call(offload.FETCH, node, "coming", self._tickets[node])
-        ticket.meta[INCOMING_KEY] = nodes.nbytes(node)
-        self._incoming[node].append(ticket)
+        handle = self._call(offload.RELOAD_START, node, "coming", self._handles[node])
+        handle.meta[INCOMING_KEY] = nodes.nbytes(node)
+        self._incoming[node].append(handle)
 
     def _arrive(self, node: fx.Node) -> None:
-        ticket, value = self._incoming[node].pop(0), node.meta["val"]
-        arguments = ticket, *self._layouts[node], value.dtype, value.device
-        self._latest[node] = self._call(offload.ARRIVE, node, "back", *arguments)
+        handle, value = self._incoming[node].pop(0), node.meta["val"]
+        arguments = handle, *self._layouts[node], value.dtype, value.device
+        self._latest[node] = self._call(offload.RELOAD_WAIT, node, "back", *arguments)
 
     def _size(self, reader: Any, tensor: fx.Node, dim: int, size: Any) -> fx.Node | int:
         if isinstance(known := aot.expression(size), int):
@@ -84,6 +84,6 @@ class Courier:
         return self._add(reader, (tensor, dim), {}, f"{tensor.name}_size", {"val": size})
 
     def _call(self, op: Any, node: fx.Node, suffix: str, *args: Any) -> fx.Node:
-        with aot.faking(node.meta["val"].fake_mode):
+        with aot.fake_mode_scope(node.meta["val"].fake_mode):
             value = op(*fx.node.map_arg(args, lambda arg: arg.meta["val"]))
         return self._add(op, args, {}, f"{node.name}_{suffix}", {"val": value, SCRATCH_KEY: 0})

@@ -68,7 +68,7 @@ class Trace:
         return Trace(tuple(moments), self.spans)
 
 
-class Allotment:
+class Allocation:
     """A usage for each call. No change takes a moment over the limit, or further over it."""
 
     def __init__(self, trace: Trace, usages: Sequence[Usage], limit: int) -> None:

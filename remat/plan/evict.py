@@ -40,7 +40,7 @@ class Eviction:
 def is_idle(timeline: Timeline, value: int, time: int) -> bool:
     """Whether `value` is held at `time` only for a later reader, and could be made again for it."""
     op = timeline.producer[value]
-    if timeline.runs[op][0] >= time or timeline.problem.ops[op].repeat_ban is Ban.HARD:
+    if timeline.runs[op][0] >= time or timeline.problem.ops[op].recompute_ban is Ban.HARD:
         return False
     born, last_read = timeline.lifetime(value, time)
     if not born < time < last_read or timeline.is_with_caller(value, born):
@@ -148,7 +148,7 @@ class _Chain:
             if value not in self.kept:
                 self.kept[value] = size
                 self.gain -= size
-            once = timeline.problem.ops[op].repeat_ban is Ban.HARD
+            once = timeline.problem.ops[op].recompute_ban is Ban.HARD
             if once or size < self.negligible or self.start + op <= self.time:
                 return
         if op not in self._seen:

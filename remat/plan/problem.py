@@ -36,7 +36,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Cut:
+class ChunkConfig:
     """One way to divide a loop into slices."""
 
     count: int
@@ -64,11 +64,11 @@ class Op:
     outputs: tuple[int, ...] = ()
     cost: float = 0.0
     scratch: int = 0  # bytes held only while it runs
-    repeat_ban: Ban = Ban.NONE
+    recompute_ban: Ban = Ban.NONE
     replay_inputs: tuple[int, ...] = ()  # read by later occurrences only, such as an RNG state
     in_place: int = 0  # bytes of its outputs that may overwrite inputs that die with it
-    cuts: tuple[Cut, ...] = ()  # of a loop, from the fewest slices to the most
-    cut: Cut | None = None  # the one that its cost and scratch are for
+    configs: tuple[ChunkConfig, ...] = ()  # of a loop, from the fewest slices to the most
+    config: ChunkConfig | None = None  # the one that its cost and scratch are for
     offload_ban: Ban = Ban.HARD
     reload: float | None = None  # the price of a repeat, if that reads its outputs back instead
 
@@ -77,10 +77,10 @@ class Op:
         return self.cost if self.reload is None else 0.0
 
     def reloading(self, price: float) -> Op:
-        return replace(self, reload=price, repeat_ban=self.offload_ban)
+        return replace(self, reload=price, recompute_ban=self.offload_ban)
 
-    def with_cut(self, cut: Cut) -> Op:
-        return replace(self, cut=cut, cost=cut.cost, scratch=cut.scratch)
+    def with_config(self, config: ChunkConfig) -> Op:
+        return replace(self, config=config, cost=config.cost, scratch=config.scratch)
 
     def reads(self, *, again: bool) -> tuple[int, ...]:
         if not again:
@@ -159,8 +159,8 @@ class Problem:
 
 def _op_from_dict(fields: dict[str, Any]) -> Op:
     plain: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-    plain["repeat_ban"] = Ban(fields["repeat_ban"])
+    plain["recompute_ban"] = Ban(fields["recompute_ban"])
     plain["offload_ban"] = Ban(fields["offload_ban"])
-    plain["cuts"] = tuple(Cut(**cut) for cut in fields["cuts"])
-    plain["cut"] = fields["cut"] and Cut(**fields["cut"])
+    plain["configs"] = tuple(ChunkConfig(**config) for config in fields["configs"])
+    plain["config"] = fields["config"] and ChunkConfig(**fields["config"])
     return Op(**plain)

@@ -40,7 +40,7 @@ def _sinks_first(problem: Problem) -> list[int]:
     def is_sink(index: int) -> bool:
         op = ops[index]
         made, read = (sum(sizes[v] for v in values) for values in (op.outputs, op.inputs))
-        return op.repeat_ban is not Ban.HARD and _SHRINKS * made <= read
+        return op.recompute_ban is not Ban.HARD and _SHRINKS * made <= read
 
     order: dict[int, None] = {}
     for due in backward:

@@ -95,7 +95,7 @@ def check(problem: Problem, schedule: Schedule) -> Simulation:
     if list(runs) != list(range(len(problem.ops))):
         raise InvalidScheduleError("the first occurrences are not the problem's ops, in order")
     for index, op in enumerate(problem.ops):
-        if runs[index] > 1 and (op.repeat_ban is Ban.HARD or index == problem.boundary):
+        if runs[index] > 1 and (op.recompute_ban is Ban.HARD or index == problem.boundary):
             raise InvalidScheduleError(f"{op.name} may run only once")
     simulation = simulate(problem, schedule)
     for value in simulation.saved:

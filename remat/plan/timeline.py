@@ -24,7 +24,7 @@ def prices(problem: Problem) -> list[float]:
     """Of running each op again."""
     return [
         (op.cost if op.reload is None else op.reload)
-        + penalty(problem) * (op.repeat_ban is Ban.SOFT)
+        + penalty(problem) * (op.recompute_ban is Ban.SOFT)
         for op in problem.ops
     ]
 

@@ -22,7 +22,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class TransferSchedule:
     sends: tuple[Move, ...] = ()
     fetches: tuple[Move, ...] = ()
     seconds: float = 0.0  # that they add to the step
@@ -64,7 +64,7 @@ def _worth_offloading(problem: Problem, link: Link, factor: float) -> frozenset[
     for index, op in enumerate(problem.ops[: problem.boundary]):
         before = (behind[problem.producers[value]] for value in op.inputs)
         behind[index] = 0 if op.reload is not None else op.cost + max(before, default=0)
-        runs_once = op.repeat_ban is Ban.HARD
+        runs_once = op.recompute_ban is Ban.HARD
         allowed = op.offload_ban is not Ban.HARD and op.reload is None
         is_dear = behind[index] >= factor * _round_trip(problem, link, index)
         if allowed and (runs_once or (is_dear and not read.isdisjoint(op.outputs))):
@@ -76,7 +76,7 @@ def _worth_offloading(problem: Problem, link: Link, factor: float) -> frozenset[
 
 def overlap(
     problem: Problem, schedule: Schedule, simulation: Simulation, limit: int | None
-) -> tuple[Simulation, Traffic]:
+) -> tuple[Simulation, TransferSchedule]:
     """Let each transfer run beside as much compute as it needs, as far as `limit` has room for it.
 
     With no limit, there is room for one more tensor than the schedule holds.
@@ -90,7 +90,7 @@ def overlap(
         if is_repeat and is_used and problem.ops[schedule[life.born]].reload is not None:
             reloaded.append(life)
     if not reloaded or problem.link is None:
-        return simulation, Traffic()
+        return simulation, TransferSchedule()
     if limit is None:
         limit = simulation.peak + max(problem.sizes[life.value] for life in reloaded)
     channel = _Channel(problem, problem.link, schedule, simulation, max(limit, simulation.peak))
@@ -98,7 +98,7 @@ def overlap(
     channel.turn_around()
     fetches = tuple(map(channel.fetch, reversed(reloaded)))[::-1]
     simulation = replace(simulation, lifetimes=lifetimes, memory=channel.memory)
-    return simulation, Traffic(sends, fetches, channel.added_seconds)
+    return simulation, TransferSchedule(sends, fetches, channel.added_seconds)
 
 
 class _Channel:

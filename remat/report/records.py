@@ -88,7 +88,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class DeviceEstimate:
     """What `explain` adds to a report."""
 
     device: str

@@ -10,33 +10,33 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from remat._torch import autograd, tree_leaves
-from remat.capture.remap import Placement
+from remat.capture.remap import FqnRemap
 from remat.runtime import eager_estimate
-from remat.runtime.captured import Graph
+from remat.runtime.captured import CapturedGraph
 from remat.runtime.menu import Variant
-from remat.runtime.plan_cache import Call, Course, Routine
-from remat.runtime.profiler import Observer
+from remat.runtime.plan_cache import Call, StepPlan, StepPlanCache
+from remat.runtime.profiler import StepProfiler
 from remat.runtime.shapes import Sizes
 
 
-class Progress:
-    """With a `course` it follows that. Without, it runs lean plans that hold as far as `reach`."""
+class ActiveStep:
+    """With a `step_plan` it follows that. Without, it runs lean plans that hold as far as `headroom`."""
 
     def __init__(
         self,
-        routine: Routine,
-        plan: Course | float,
-        observer: Observer | None,
-        on_end: Callable[[Progress], None],
+        plan_cache: StepPlanCache,
+        plan: StepPlan | float,
+        profiler: StepProfiler | None,
+        on_end: Callable[[ActiveStep], None],
     ) -> None:
-        self.routine, self.observer, self._on_end = routine, observer, on_end
-        self.course = plan if isinstance(plan, Course) else None
-        self._reach = None if isinstance(plan, Course) else plan
+        self.plan_cache, self.profiler, self._on_end = plan_cache, profiler, on_end
+        self.step_plan = plan if isinstance(plan, StepPlan) else None
+        self._headroom = None if isinstance(plan, StepPlan) else plan
         self.calls: list[Call] = []
-        self.placements: list[Placement] = []
-        self.has_left_course = self.has_begun_backward = self.has_ended = False
+        self.remaps: list[FqnRemap] = []
+        self.has_left_plan = self.has_begun_backward = self.has_ended = False
         self.reached_first_call = False  # in backward
-        self._counts: Counter[Graph] = Counter()
+        self._counts: Counter[CapturedGraph] = Counter()
         self._nodes: list[weakref.ref[Any]] = []
 
     @property
@@ -48,18 +48,18 @@ class Progress:
             return False
         return 2 * sum(node() is None for node in self._nodes) > len(self._nodes)
 
-    def lean(self, graph: Graph, sizes: Sizes) -> Variant:
+    def lean(self, graph: CapturedGraph, sizes: Sizes) -> Variant:
         """What the next call would run, if the course has nothing for it."""
-        return self.routine.lean((graph, self._counts[graph]), sizes, self._reach)
+        return self.plan_cache.lean((graph, self._counts[graph]), sizes, self._headroom)
 
-    def run(self, graph: Graph, placement: Placement, sizes: Sizes, args: Sequence[Any]) -> Any:
+    def run(self, graph: CapturedGraph, remap: FqnRemap, sizes: Sizes, args: Sequence[Any]) -> Any:
         call = self._next_call(graph, sizes)
         for caveat in call.variant.outcome.report.caveats:
             warnings.warn(f"remat: {caveat}", stacklevel=1)
-        if self.observer:
-            self.observer.before_forward(args)
+        if self.profiler:
+            self.profiler.before_forward(args)
         self.calls.append(call)
-        self.placements.append(placement)
+        self.remaps.append(remap)
         first = autograd.next_node_number()
         outputs = (graph.steady if call.is_steady else call.variant).run(*args)
         results = tree_leaves(outputs)
@@ -70,16 +70,16 @@ class Progress:
         if node is not None:
             self._nodes.append(weakref.ref(node))
             node.register_prehook(functools.partial(self._before_backward, len(self.calls) - 1))
-        if self.observer:
-            self.observer.after_forward(node, results)
+        if self.profiler:
+            self.profiler.after_forward(node, results)
         return outputs
 
-    def _next_call(self, graph: Graph, sizes: Sizes) -> Call:
+    def _next_call(self, graph: CapturedGraph, sizes: Sizes) -> Call:
         key = graph, self._counts[graph]
         self._counts[graph] += 1
-        planned = self.course and self.course.variant_for(key, sizes)
-        self.has_left_course |= self.course is not None and not planned
-        variant = planned or self.routine.lean(key, sizes, self._reach)
+        planned = self.step_plan and self.step_plan.variant_for(key, sizes)
+        self.has_left_plan |= self.step_plan is not None and not planned
+        variant = planned or self.plan_cache.lean(key, sizes, self._headroom)
         return Call(key, sizes, variant, is_steady=autograd.active_hooks() is not None)
 
     @autograd.hidden_from_dynamo
@@ -91,8 +91,8 @@ class Progress:
             # Twice, to come after DDP's and FSDP's own callbacks, which wait for their collectives.
             autograd.after_backward(lambda: autograd.after_backward(self._end))
         self.reached_first_call |= index == 0
-        if self.observer:
-            self.observer.before_backward(index, tangents)
+        if self.profiler:
+            self.profiler.before_backward(index, tangents)
 
     @autograd.hidden_from_dynamo
     def _end(self) -> None:

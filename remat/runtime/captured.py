@@ -14,11 +14,11 @@ import torch
 from torch import fx, nn
 
 from remat._torch import aot, autograd, default_store, dynamo, inner_tensors
-from remat._torch.snapshot import Scene, UnmetAssumptionError
+from remat._torch.snapshot import CompileSnapshot, UnmetAssumptionError
 from remat.compile.plan import Target
 from remat.compile.request import Outcome, Request
 from remat.device.memory import main_device
-from remat.plan.parts import Lean
+from remat.plan.parts import MinSaved
 from remat.policy.fqn import calling_modules
 from remat.runtime.menu import Menu, Variant
 from remat.runtime.shapes import Shapes, Sizes, covers
@@ -41,11 +41,11 @@ def compile_with(
 
 
 @dataclass(eq=False)
-class Graph:
+class CapturedGraph:
     """One of Dynamo's graphs, under one set of the policy's answers."""
 
     gm: fx.GraphModule
-    scene: Scene
+    snapshot: CompileSnapshot
     shapes: Shapes
     compiler: str
     request: Request
@@ -53,7 +53,9 @@ class Graph:
     weight_bytes: int  # of those that it trains
     has_loss: bool
     may_be_alone: bool  # nothing has shown that the step has other graphs
-    original: Graph | None = None  # the one that Dynamo's own compile was for, if this is its twin
+    original: CapturedGraph | None = (
+        None  # the one that Dynamo's own compile was for, if this is its twin
+    )
 
     def __post_init__(self) -> None:
         self._menus: dict[tuple[int, ...], Menu] = {}
@@ -62,7 +64,7 @@ class Graph:
     @classmethod
     def of(
         cls, gm: fx.GraphModule, inputs: Sequence[Any], compiler: str, request: Request
-    ) -> Graph:
+    ) -> CapturedGraph:
         device = main_device(dynamo.example_tensors(gm))
         trained = [v for v in inputs if isinstance(v, torch.Tensor) and v.requires_grad]
         weights = inner_tensors(v for v in trained if isinstance(v, nn.Parameter))
@@ -77,7 +79,7 @@ class Graph:
             or default_store() is not None  # other ranks, and the memory of FSDP's hooks
         )
         return cls(
-            *(gm, Scene(inputs), Shapes(gm, inputs), compiler, request, device),
+            *(gm, CompileSnapshot(inputs), Shapes(gm, inputs), compiler, request, device),
             weight_bytes=sum(weight.nbytes for weight in weights),
             has_loss=any(getattr(r, "requires_grad", False) and r.dim() == 0 for r in results),  # type: ignore[union-attr]
             may_be_alone=not is_part,
@@ -94,7 +96,7 @@ class Graph:
     @functools.cached_property
     def steady(self) -> Variant:
         """For calls that a checkpoint may replay, which must save the same tensors each time."""
-        return self.lean_covering({}) or self.at(self.shapes.traced).get(Lean())
+        return self.lean_covering({}) or self.at(self.shapes.traced).get(MinSaved())
 
     def at(self, bounds: Sizes) -> Menu:
         key = tuple(bounds.values())
@@ -105,9 +107,9 @@ class Graph:
     def lean_covering(self, sizes: Sizes) -> Variant | None:
         """One that is compiled already."""
         menus = (menu for menu in self._menus.values() if covers(menu.bounds, sizes))
-        return next(filter(None, (menu.variants.get(Lean()) for menu in menus)), None)
+        return next(filter(None, (menu.variants.get(MinSaved()) for menu in menus)), None)
 
-    def twin(self, request: Request) -> Graph:
+    def twin(self, request: Request) -> CapturedGraph:
         return replace(self, request=request, may_be_alone=False, original=self)
 
     @contextlib.contextmanager
@@ -131,7 +133,7 @@ class Graph:
         return Variant(run, outcome, bounds, labelled)
 
     def _compile_late(self, request: Request) -> tuple[Callable[..., Any], Outcome | None]:
-        compiled, outcome = self.scene.replay(
+        compiled, outcome = self.snapshot.replay(
             lambda inputs: compile_with(self.compiler, self.gm, inputs, request)
         )
 

@@ -10,7 +10,7 @@ from typing import Any
 from remat.compile.plan import Target
 from remat.compile.request import Outcome
 from remat.plan.allocate import Usage
-from remat.plan.parts import Lean, ladder, usage_of
+from remat.plan.parts import MinSaved, ladder, usage_of
 from remat.plan.problem import Problem
 from remat.plan.solve import plain, unbudgeted
 from remat.runtime.shapes import Sizes
@@ -37,29 +37,29 @@ class Menu:
         if target not in self.variants:
             self.variants[target] = variant = self._compile(target, self.bounds)
             if (
-                isinstance(target, Lean)
+                isinstance(target, MinSaved)
                 and variant.outcome.report.peak_bytes > 2 * target.unless_under
             ):
-                self.variants.setdefault(Lean(), variant)
+                self.variants.setdefault(MinSaved(), variant)
         return self.variants[target]
 
     @property
-    def forms(self) -> tuple[Problem, ...]:
-        return max((variant.outcome.forms for variant in self.variants.values()), key=len)
+    def candidates(self) -> tuple[Problem, ...]:
+        return max((variant.outcome.candidates for variant in self.variants.values()), key=len)
 
     @functools.cached_property
     def fastest(self) -> Usage:
-        return usage_of(unbudgeted(self.forms))
+        return usage_of(unbudgeted(self.candidates))
 
     @property
     def plain(self) -> Usage:
         """With every op run once."""
         if None in self.variants and not self.fastest.price:
             return self.variants[None].outcome.usage
-        return usage_of(plain(self.forms[0]))
+        return usage_of(plain(self.candidates[0]))
 
     @functools.cached_property
     def ladder(self) -> dict[Target, Usage]:
         usages = (variant.outcome.usage for variant in self.variants.values())
         leanest = min(usages, key=lambda usage: usage.saved)
-        return dict(ladder(self.forms, self.fastest, leanest).items())
+        return dict(ladder(self.candidates, self.fastest, leanest).items())

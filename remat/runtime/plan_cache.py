@@ -9,21 +9,21 @@ from typing import TypeAlias
 
 from remat.errors import BudgetError
 from remat.plan.allocate import Trace
-from remat.plan.parts import Lean
+from remat.plan.parts import MinSaved
 from remat.report.records import StepReport
-from remat.runtime.captured import Graph
+from remat.runtime.captured import CapturedGraph
 from remat.runtime.menu import Variant
-from remat.runtime.resolver import Limit
+from remat.runtime.resolver import BudgetResolver
 from remat.runtime.settle import Slot, settle
 from remat.runtime.shapes import Sizes, covers, volume
 from remat.runtime.summary import shortfall, summarize
 
-Key: TypeAlias = tuple[Graph, int]
+Key: TypeAlias = tuple[CapturedGraph, int]
 """A graph, and how often it has run before in the step."""
 
 # Sizes that keep coming get a plan of their own, if theirs was made for larger ones. The first few such
 # plans are exact. If more are needed the sizes evidently drift, and the plans reach a little beyond.
-_EXACT_REFINEMENTS, _MAX_REFINEMENTS, _REFINED_REACH = 6, 12, 0.2
+_EXACT_REFINEMENTS, _MAX_REFINEMENTS, _REFINED_HEADROOM = 6, 12, 0.2
 _USES_BEFORE_REFINING = 32  # unless the same sizes come twice in a row
 _PATIENCE = 8  # steps to wait for one that is as large as a surprise was
 
@@ -33,11 +33,11 @@ class Call:
     key: Key
     sizes: Sizes
     variant: Variant
-    is_steady: bool = False  # a checkpoint may replay it, so it runs `Graph.steady`
+    is_steady: bool = False  # a checkpoint may replay it, so it runs `CapturedGraph.steady`
 
 
 @dataclass
-class Course:
+class StepPlan:
     """A plan for each call of a step. The first one's bounds tell which steps it is for."""
 
     variants: dict[Key, Variant]
@@ -54,7 +54,7 @@ class Course:
 
 
 @dataclass(frozen=True)
-class _Lesson:
+class _ProfiledStep:
     """An observed step that fits, and whose plans are yet to be compiled."""
 
     calls: list[Call]
@@ -63,45 +63,45 @@ class _Lesson:
     limit: int
 
 
-class Routine:
-    def __init__(self, graph: Graph, limit: Limit) -> None:
+class StepPlanCache:
+    def __init__(self, graph: CapturedGraph, limit: BudgetResolver) -> None:
         self._graph, self._limit = graph, limit
-        self._courses: list[Course] = []
-        self._lesson: _Lesson | None = None
-        self.reach = 1.0  # how far beyond its sizes a new plan holds: see `Shapes.widen`
+        self._step_plans: list[StepPlan] = []
+        self._profiled: _ProfiledStep | None = None
+        self.headroom = 1.0  # how far beyond its sizes a new plan holds: see `Shapes.widen`
         self._last_sizes: Sizes | None = None
         self._refinements = 0
         self._surprise: dict[Key, Sizes] = {}  # the calls of a step that its course did not expect
         self._waited = 0
 
-    def begin(self, sizes: Sizes) -> Course | float:
+    def begin(self, sizes: Sizes) -> StepPlan | float:
         """The course for a step, or else the reach to plan with once the step has been observed."""
         self.settle()
         repeats, self._last_sizes = sizes == self._last_sizes, sizes
-        covering = [course for course in self._courses if covers(course.bounds, sizes)]
-        course = min(covering, key=lambda course: volume(course.bounds), default=None)
-        reach = self.reach if course is None else self._refine(course, sizes, repeats)
-        if reach is None:
-            assert course is not None
-            return course
+        covering = [step_plan for step_plan in self._step_plans if covers(step_plan.bounds, sizes)]
+        step_plan = min(covering, key=lambda step_plan: volume(step_plan.bounds), default=None)
+        headroom = self.headroom if step_plan is None else self._refine(step_plan, sizes, repeats)
+        if headroom is None:
+            assert step_plan is not None
+            return step_plan
         if not (self._graph.may_be_alone and self._graph.has_loss):
-            return reach
-        self._courses.append(Course({(self._graph, 0): self._alone(sizes, reach)}))
-        return self._courses[-1]
+            return headroom
+        self._step_plans.append(StepPlan({(self._graph, 0): self._alone(sizes, headroom)}))
+        return self._step_plans[-1]
 
-    def lean(self, key: Key, sizes: Sizes, reach: float | None) -> Variant:
+    def lean(self, key: Key, sizes: Sizes, headroom: float | None) -> Variant:
         """For a call that no course has a plan for."""
         graph, expected = key[0], self._surprise.get(key, sizes)
         largest = {name: max(size, expected[name]) for name, size in sizes.items()}
-        bounds = graph.shapes.widen(largest, self.reach if reach is None else reach)
-        if reach is None:
-            return graph.lean_covering(sizes) or graph.at(bounds).get(Lean())
+        bounds = graph.shapes.widen(largest, self.headroom if headroom is None else headroom)
+        if headroom is None:
+            return graph.lean_covering(sizes) or graph.at(bounds).get(MinSaved())
         opens = key == (self._graph, 0) and graph.may_be_alone
-        return graph.at(bounds).get(Lean(self._limit.negligible if opens else 0))
+        return graph.at(bounds).get(MinSaved(self._limit.negligible if opens else 0))
 
-    def forget(self, course: Course, calls: Sequence[Call]) -> None:
+    def forget(self, step_plan: StepPlan, calls: Sequence[Call]) -> None:
         """A step on this course made more calls than it was planned for, or larger ones."""
-        self._courses = [other for other in self._courses if other is not course]
+        self._step_plans = [other for other in self._step_plans if other is not step_plan]
         self._surprise, self._waited = {call.key: call.sizes for call in calls}, 0
         self._graph.may_be_alone = False
 
@@ -109,59 +109,63 @@ class Routine:
         """Take in an observed step. Returns the error if it cannot fit."""
         if len(calls) > 1:
             self._graph.may_be_alone = False
-        lesson = self._lesson_at_bounds(calls, trace, weight_bytes)
-        if lesson.least > lesson.limit and any(c.variant.bounds != c.sizes for c in calls):
-            self.reach /= 2
-            exact = [replace(c, variant=c.key[0].at(c.sizes).get(Lean())) for c in calls]
-            lesson = self._lesson_at_bounds(exact, trace, weight_bytes)
-        if lesson.least > lesson.limit:
-            return shortfall(lesson.trace, [call.variant for call in lesson.calls], lesson.limit)
+        profiled = self._profiled_at_bounds(calls, trace, weight_bytes)
+        if profiled.least > profiled.limit and any(c.variant.bounds != c.sizes for c in calls):
+            self.headroom /= 2
+            exact = [replace(c, variant=c.key[0].at(c.sizes).get(MinSaved())) for c in calls]
+            profiled = self._profiled_at_bounds(exact, trace, weight_bytes)
+        if profiled.least > profiled.limit:
+            return shortfall(
+                profiled.trace, [call.variant for call in profiled.calls], profiled.limit
+            )
         self._waited += 1
         if self._waited > _PATIENCE or self._surprise.keys() <= {call.key for call in calls}:
-            self._lesson, self._surprise = lesson, {}
+            self._profiled, self._surprise = profiled, {}
         return None
 
-    def settle(self) -> Course | None:
+    def settle(self) -> StepPlan | None:
         """Compile the plans for the step that was observed last, unless that has been done."""
-        lesson, self._lesson = self._lesson, None
-        if lesson is None:
+        profiled, self._profiled = self._profiled, None
+        if profiled is None:
             return None
-        slots = _slots(lesson.calls)
-        variants = settle(lesson.trace, slots, lesson.limit)
-        report = summarize(lesson.trace, slots, variants, lesson.limit)
+        slots = _slots(profiled.calls)
+        variants = settle(profiled.trace, slots, profiled.limit)
+        report = summarize(profiled.trace, slots, variants, profiled.limit)
         for caveat in report.caveats if self._limit.is_given else ():
             warnings.warn(f"remat: {caveat}", stacklevel=2)
-        keys = (call.key for call in lesson.calls)
-        self._courses.append(Course(dict(zip(keys, variants, strict=True)), report))
-        return self._courses[-1]
+        keys = (call.key for call in profiled.calls)
+        self._step_plans.append(StepPlan(dict(zip(keys, variants, strict=True)), report))
+        return self._step_plans[-1]
 
-    def _refine(self, course: Course, sizes: Sizes, repeats: bool) -> float | None:
+    def _refine(self, step_plan: StepPlan, sizes: Sizes, repeats: bool) -> float | None:
         """The reach of a tighter course, if one is due."""
-        costs_time = any(v.outcome.report.added_compute for v in course.variants.values())
-        reach = 0.0 if repeats and self._refinements < _EXACT_REFINEMENTS else _REFINED_REACH
-        loose = volume(sizes) * 2**reach < 0.92 * volume(course.bounds)
+        costs_time = any(v.outcome.report.added_compute for v in step_plan.variants.values())
+        headroom = 0.0 if repeats and self._refinements < _EXACT_REFINEMENTS else _REFINED_HEADROOM
+        loose = volume(sizes) * 2**headroom < 0.92 * volume(step_plan.bounds)
         if not (costs_time and loose) or self._graph.shapes.are_declared:
             return None
-        course.loose_uses += 1
-        due = repeats or course.loose_uses >= _USES_BEFORE_REFINING
+        step_plan.loose_uses += 1
+        due = repeats or step_plan.loose_uses >= _USES_BEFORE_REFINING
         if not due or self._refinements == _MAX_REFINEMENTS:
             return None
-        course.loose_uses, self._refinements = 0, self._refinements + 1
-        return min(self.reach, reach)
+        step_plan.loose_uses, self._refinements = 0, self._refinements + 1
+        return min(self.headroom, headroom)
 
-    def _alone(self, sizes: Sizes, reach: float) -> Variant:
+    def _alone(self, sizes: Sizes, headroom: float) -> Variant:
         graph = self._graph
         target = self._limit.target(graph.weight_bytes)
-        if (bounds := graph.shapes.widen(sizes, reach)) != sizes:
+        if (bounds := graph.shapes.widen(sizes, headroom)) != sizes:
             try:
                 return graph.at(bounds).get(target)
             except BudgetError:
                 pass
         variant = graph.at(sizes).get(target)
-        self.reach /= 1 if bounds == sizes else 2
+        self.headroom /= 1 if bounds == sizes else 2
         return variant
 
-    def _lesson_at_bounds(self, calls: list[Call], trace: Trace, weight_bytes: int) -> _Lesson:
+    def _profiled_at_bounds(
+        self, calls: list[Call], trace: Trace, weight_bytes: int
+    ) -> _ProfiledStep:
         growth = max(c.key[0].shapes.growth(c.sizes, c.variant.bounds) for c in calls)
         trace, slots = trace.scaled(growth), _slots(calls)
 
@@ -170,7 +174,9 @@ class Routine:
             return max(trace.load([v.outcome.usage for v in fastest], guesses=False))
 
         least = max(trace.load([call.variant.outcome.usage for call in calls], guesses=False))
-        return _Lesson(calls, trace, least, self._limit.resolve(least, baseline, weight_bytes))
+        return _ProfiledStep(
+            calls, trace, least, self._limit.resolve(least, baseline, weight_bytes)
+        )
 
 
 def _slots(calls: Sequence[Call]) -> list[Slot]:

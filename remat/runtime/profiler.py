@@ -17,7 +17,7 @@ from remat.device.model import model_of
 from remat.plan.allocate import Moment, Span, Trace
 from remat.runtime import eager_estimate
 from remat.runtime.eager_estimate import Node
-from remat.runtime.storages import Census, Sample
+from remat.runtime.storages import Sample, StorageTracker
 
 # Each of the first calls searches the heap. A step of thousands of calls would take too long.
 _ALWAYS_SEARCHED, _THEN_EVERY = 32, 32
@@ -41,12 +41,12 @@ class _Call:
     has_backward: bool = False
 
 
-class Observer:
+class StepProfiler:
     """Its methods are called in the step's order. It keeps no tensor and no autograd node alive."""
 
     def __init__(self, device: torch.device) -> None:
         self._model = model_of(device)
-        self._census = Census(self._model)
+        self._tracker = StorageTracker(self._model)
         self._thread = threading.get_ident()
         self._moments: list[_Moment] = []
         self._calls: list[_Call] = []
@@ -62,10 +62,10 @@ class Observer:
         if self._calls:
             self._search()
         else:
-            self._census.begin(lambda node: not self._is_unwalked(node))
-        self._census.note_operands([*args, *(t for n in nodes for t in autograd.saved_by(n))])
+            self._tracker.begin(lambda node: not self._is_unwalked(node))
+        self._tracker.note_operands([*args, *(t for n in nodes for t in autograd.saved_by(n))])
         self._close_dead_calls()
-        sample = self._census.sample()
+        sample = self._tracker.sample()
         weights = [weakref.ref[torch.Tensor](arg) for arg in args if isinstance(arg, nn.Parameter)]
         guessed = eager_estimate.temporaries(nodes, self._model)
         self._moments.append(_Moment([(self._latest, 0), (sample, 0)], guessed, weights))
@@ -73,12 +73,12 @@ class Observer:
         self._moments.append(_Moment([(sample, 0)]))
 
     def after_forward(self, node: Node | None, outputs: Sequence[Any]) -> None:
-        self._census.note(outputs, are_new=True)
+        self._tracker.note(outputs, are_new=True)
         if node is not None:
-            self._census.note_saved_by_graph(autograd.saved_by(node))
+            self._tracker.note_saved_by_graph(autograd.saved_by(node))
             self._calls[-1].node = weakref.ref(node)
             self._walked.add(autograd.node_number(node))
-        self._latest = self._census.sample()
+        self._latest = self._tracker.sample()
 
     def before_backward(self, index: int, tangents: Sequence[Any]) -> None:
         call, is_first = self._calls[index], self._order is None
@@ -90,11 +90,11 @@ class Observer:
             self._order = eager_estimate.backward_order(roots)[::-1]
             self._close_dead_calls()
         ran = self._pass_over(until=node)
-        self._census.note(tangents, are_new=True)
+        self._tracker.note(tangents, are_new=True)
         if is_first or is_distributed():  # FSDP's hooks make buffers of their own
             self._search()
         handed = sum(self._waiting.pop(e) for e in list(self._waiting) if e[0] is node)
-        waiting, sample = sum(self._waiting.values()), self._census.sample(without=tangents)
+        waiting, sample = sum(self._waiting.values()), self._tracker.sample(without=tangents)
 
         eager = _Moment([(sample, waiting + handed)], weights=call.weights)
         if is_first:
@@ -112,7 +112,7 @@ class Observer:
 
     def finish(self) -> Trace:
         ran = self._pass_over(until=None)
-        last = [(self._census.sample(), 0)]
+        last = [(self._tracker.sample(), 0)]
         weights = self._calls[0].weights
         self._moments.append(_Moment(last, eager_estimate.temporaries(ran, self._model), weights))
         self._waiting.clear()
@@ -128,7 +128,7 @@ class Observer:
 
     def _resolve(self, moment: _Moment) -> Moment:
         totals = (
-            (self._census.held(sample) + more, sample.gradient_bytes)
+            (self._tracker.held(sample) + more, sample.gradient_bytes)
             for sample, more in moment.samples
         )
         seen, gradients = max(totals, key=sum)
@@ -149,7 +149,7 @@ class Observer:
         done = set(ran)
         self._waiting = {edge: size for edge, size in self._waiting.items() if edge[0] not in done}
         leaves = (leaf for node in ran if (leaf := eager_estimate.leaf_of(node)) is not None)
-        self._census.note_gradients(leaf.grad for leaf in leaves)
+        self._tracker.note_gradients(leaf.grad for leaf in leaves)
         return ran
 
     def _send_gradients(self, node: Node) -> None:
@@ -168,4 +168,4 @@ class Observer:
     def _search(self) -> None:
         count = len(self._moments) // 2
         if count < _ALWAYS_SEARCHED or count % _THEN_EVERY == 0 or is_distributed() or self._order:
-            self._census.search()
+            self._tracker.search()

@@ -31,7 +31,7 @@ _FIELDS = "pending", "given", "errors", "heard"
 _jobs = itertools.count()
 
 
-class Ranks:
+class RankConsensus:
     """One rank's part in agreeing on each step's verdict."""
 
     def __init__(self, device: torch.device) -> None:

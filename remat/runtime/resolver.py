@@ -18,7 +18,7 @@ _MARGIN, _MARGIN_WITH_FIXED_SEGMENTS = 0.1, 0.15
 _NEGLIGIBLE = 64
 
 
-class Limit:
+class BudgetResolver:
     """Made before the first step has allocated anything of its own."""
 
     def __init__(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from remat.compile.plan import Target
-from remat.plan.allocate import Allotment, Trace, Usage
+from remat.plan.allocate import Allocation, Trace, Usage
 from remat.plan.parts import Within, outputs_bytes, usage_of, within
 from remat.runtime.menu import Menu, Variant
 
@@ -34,14 +34,14 @@ def settle(trace: Trace, slots: Sequence[Slot], limit: int) -> list[Variant]:
         for (menu, target), estimate in drafts.items():
             real = menu.get(target).outcome.usage
             errors[menu] = _plus(errors[menu], _excess(real, estimate))
-        allotment = _lean(trace, slots, int(_FULL * limit))
-        lean_price = allotment.price
-        taken = allotment.spend([_compiled(slot.menu) for slot in slots])
+        allocation = _lean(trace, slots, int(_FULL * limit))
+        lean_price = allocation.price
+        taken = allocation.spend([_compiled(slot.menu) for slot in slots])
         chosen = [
             slot.menu.variants[taken[call]] if slot.menu and call in taken else slot.lean
             for call, slot in enumerate(slots)
         ]
-        if not drafts or allotment.price <= 1.1 * hoped + 0.01 * min(lean_price, 10 * hoped):
+        if not drafts or allocation.price <= 1.1 * hoped + 0.01 * min(lean_price, 10 * hoped):
             break
     return chosen
 
@@ -56,8 +56,8 @@ def _draft(
         rungs = menu.ladder if len(slots) > 1 else {None: menu.fastest}
         options[menu] = {target: _plus(u, error) for target, u in rungs.items()} | _compiled(menu)
     while True:
-        allotment = _lean(trace, slots, limit)
-        taken = allotment.spend([options[slot.menu] for slot in slots])
+        allocation = _lean(trace, slots, limit)
+        taken = allocation.spend([options[slot.menu] for slot in slots])
         uses = Counter((slots[call].menu, target) for call, target in taken.items())
         new = [(menu, target) for menu, target in uses if menu and target not in menu.variants]
         kinds = Counter(menu for menu, _ in new)
@@ -68,33 +68,33 @@ def _draft(
         del options[menu][target]
 
     alone = [call for call, slot in enumerate(slots) if slot.menu and calls[slot.menu] == 1]
-    for call in sorted(alone, key=lambda call: -allotment.usages[call].price):
+    for call in sorted(alone, key=lambda call: -allocation.usages[call].price):
         sole = slots[call].menu
         assert sole is not None
-        if made := _tailor(allotment, call, sole, errors[sole]):
+        if made := _tailor(allocation, call, sole, errors[sole]):
             taken[call] = made
     drafts = {
-        (own, target): allotment.usages[call]
+        (own, target): allocation.usages[call]
         for call, target in taken.items()
         if (own := slots[call].menu) and target not in own.variants
     }
-    return drafts, allotment.price
+    return drafts, allocation.price
 
 
-def _tailor(allotment: Allotment, call: int, menu: Menu, error: Usage) -> Within | None:
+def _tailor(allocation: Allocation, call: int, menu: Menu, error: Usage) -> Within | None:
     """A graph that runs once can have a plan for just the room that is left."""
-    if allotment.usages[call].price <= menu.fastest.price:
+    if allocation.usages[call].price <= menu.fastest.price:
         return None
-    room, outputs = allotment.room(call), outputs_bytes(menu.forms[0])
+    room, outputs = allocation.room(call), outputs_bytes(menu.candidates[0])
     peak = min(room.forward - error.forward, room.backward - error.backward + outputs)
     target = Within(peak, min(room.saved - error.saved, peak))
-    choice = within(menu.forms, target)
-    better = choice and allotment.take(call, _plus(usage_of(choice), error))
+    choice = within(menu.candidates, target)
+    better = choice and allocation.take(call, _plus(usage_of(choice), error))
     return target if better else None
 
 
-def _lean(trace: Trace, slots: Sequence[Slot], limit: int) -> Allotment:
-    return Allotment(trace, [slot.lean.outcome.usage for slot in slots], limit)
+def _lean(trace: Trace, slots: Sequence[Slot], limit: int) -> Allocation:
+    return Allocation(trace, [slot.lean.outcome.usage for slot in slots], limit)
 
 
 def _compiled(menu: Menu | None) -> dict[Target, Usage]:

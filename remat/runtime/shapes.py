@@ -60,15 +60,15 @@ class Shapes:
         self._varied.update(name for name, size in sizes.items() if size != self.traced[name])
         return sizes
 
-    def widen(self, sizes: Sizes, reach: float) -> Sizes:
-        """At a `reach` of 1, the declared limits, and twice the volume of what else has varied."""
+    def widen(self, sizes: Sizes, headroom: float) -> Sizes:
+        """At a `headroom` of 1, the declared limits, and twice the volume of what else has varied."""
         free = self._varied - self._declared
         far = {name: sizes[name] * 2 ** (1 / len(free)) for name in free}
         far |= {name: self._limits[name] for name in self._declared}
         bounds = dict(sizes)
         for name, end in far.items():
             size = max(sizes[name], 1)
-            bounds[name] = min(round(size * (end / size) ** reach), self._limits[name])
+            bounds[name] = min(round(size * (end / size) ** headroom), self._limits[name])
         return bounds
 
     def growth(self, sizes: Sizes, bounds: Sizes) -> float:
@@ -79,4 +79,4 @@ class Shapes:
 
 def _at(count: torch.SymInt, sizes: Sizes) -> int:
     with aot.planning_for(sizes):
-        return aot.concrete(count)
+        return aot.size_hint(count)

@@ -46,7 +46,7 @@ class Sample:
         )
 
 
-class Census:
+class StorageTracker:
     """Follows storages by weak reference. One that outlives the step was there before it, unless
     the step is known to have made it."""
 

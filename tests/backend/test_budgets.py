@@ -11,7 +11,7 @@ from torch import nn
 import remat
 from remat import policies
 from remat.budget import Bytes, Least, Share
-from remat.compile.corrector import Peaks, Rounds
+from remat.compile.corrector import Corrector, Peaks
 from tests.support import (
     Stack,
     both_compilers,
@@ -150,14 +150,14 @@ def test_a_budget_never_overrules_must():
 
 
 def test_an_overrun_lowers_the_target_by_the_simulations_error():
-    rounds = Rounds(Bytes(1000))
+    rounds = Corrector(Bytes(1000))
     assert not rounds.accepts(Peaks(simulated=990, real=1090, costs_time=True))
     assert rounds.target == Bytes(890)
     assert rounds.accepts(Peaks(simulated=890, real=990, costs_time=True))
 
 
 def test_a_plan_that_wastes_its_budget_is_kept_if_a_larger_one_overruns():
-    rounds, small = Rounds(Bytes(1000)), Peaks(simulated=1000, real=800, costs_time=True)
+    rounds, small = Corrector(Bytes(1000)), Peaks(simulated=1000, real=800, costs_time=True)
     assert not rounds.accepts(small)
     assert not rounds.accepts(Peaks(simulated=1190, real=1100, costs_time=True))
     assert rounds.target == Bytes(990)
@@ -165,7 +165,7 @@ def test_a_plan_that_wastes_its_budget_is_kept_if_a_larger_one_overruns():
 
 
 def test_rounds_that_keep_overrunning_end_at_the_smallest_plan():
-    rounds = Rounds(Share(0.5))
+    rounds = Corrector(Share(0.5))
     assert not rounds.accepts(Peaks(2000, 2000, costs_time=False))
     for _ in range(5):
         outcome = Peaks(rounds.target.count, 1001, costs_time=True)

@@ -32,7 +32,7 @@ def job(monkeypatch):
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
 
     def train(rank, observes, fails):
-        own.rank, agreement = rank, ranks.Ranks(torch.device("cuda"))
+        own.rank, agreement = rank, ranks.RankConsensus(torch.device("cuda"))
         for own.step in range(STEPS):
             time.sleep(0.05 * rank)
             if (rank, own.step) in observes:

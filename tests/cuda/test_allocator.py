@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import remat
 from remat import ops
 from remat._torch import cuda
-from remat.cost.probe import call_of
+from remat.cost.probe import probe_of
 from remat.cost.scratch import scratch_bytes
 from remat.device.allocator import allocator_of
 from remat.device.memory import free_bytes
@@ -92,7 +92,7 @@ def test_what_the_table_says_of_scratch_is_what_kernels_take():
     by_formula = ops.Trait.MATMUL | ops.Trait.NO_SCRATCH | ops.Trait.MAKES_DENSE
     for node in graph.nodes:
         if ops.has(node.target, by_formula) or ops.is_pointwise(node.target):
-            taken = call_of(node, GPU).try_out(lambda run: cuda.temporaries(run, GPU))
+            taken = probe_of(node, GPU).try_out(lambda run: cuda.temporaries(run, GPU))
             bound = sum(map(model.allocator.bound, taken))
             assert bound <= scratch_bytes(node, model) <= bound + 512, node
             tried.add((ops.name_of(node.target), bound > 0))

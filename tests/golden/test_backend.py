@@ -520,14 +520,14 @@ def test_offload_on_aten(tmp_path):
         """\
 forward(primals_1: float32[64, 8], primals_2: float32[8, 8]):
   mm = mm(primals_1, primals_2)
-  mm_sent = send(tensor=mm)
+  mm_sent = offload_start(tensor=mm)
   sin = sin(mm)
   sum_1 = sum(sin)
-  mm_away = release(ticket=mm_sent, tensor=mm)
+  mm_away = offload_wait(handle=mm_sent, tensor=mm)
   return sum_1, primals_1, mm_away
 backward(primals_1: float32[64, 8], mm_away: uint8[1], tangents_1: float32[]):
-  mm_coming = fetch(ticket=mm_away)
-  mm_back = arrive(ticket=mm_coming, size=[64, 8], stride=[8, 1], dtype=float32, device=cpu)
+  mm_coming = reload_start(handle=mm_away)
+  mm_back = reload_wait(handle=mm_coming, size=[64, 8], stride=[8, 1], dtype=float32, device=cpu)
   cos = cos(mm_back)
   expand = expand(tangents_1, [64, 8])
   mul = mul(expand, cos)
@@ -543,14 +543,14 @@ def test_offload_on_inductor(tmp_path):
         """\
 forward(primals_1: float32[64, 8], primals_2: float32[8, 8]):
   mm = mm(primals_1, primals_2)
-  mm_sent = send(tensor=mm)
+  mm_sent = offload_start(tensor=mm)
   sin = sin(mm)
   sum_1 = sum(sin)
-  mm_away = release(ticket=mm_sent, tensor=mm)
+  mm_away = offload_wait(handle=mm_sent, tensor=mm)
   return sum_1, primals_1, mm_away
 backward(primals_1: float32[64, 8], mm_away: uint8[1], tangents_1: float32[]):
-  mm_coming = fetch(ticket=mm_away)
-  mm_back = arrive(ticket=mm_coming, size=[64, 8], stride=[8, 1], dtype=float32, device=cpu)
+  mm_coming = reload_start(handle=mm_away)
+  mm_back = reload_wait(handle=mm_coming, size=[64, 8], stride=[8, 1], dtype=float32, device=cpu)
   expand = expand(tangents_1, [64, 8])
   cos = cos(mm_back)
   mul = mul(expand, cos)

@@ -7,7 +7,7 @@ import torch
 
 from remat.offload import files, host
 from remat.offload.pinned import PinnedMemory
-from remat.offload.storage import Parcel
+from remat.offload.storage import OffloadedStorage
 
 
 class Stream:
@@ -47,7 +47,7 @@ def log(monkeypatch):
 def sent(log, folder=None):
     data = torch.arange(100, dtype=torch.uint8)
     weakref.finalize(data.untyped_storage(), log.append, "freed")
-    return Parcel(data, folder)
+    return OffloadedStorage(data, folder)
 
 
 COPY = ["side waits for step", "side copies"]

@@ -12,7 +12,7 @@ def training_step(forward, sizes, costs, keeps):
     values = [Value(f"x{i}", size) for i, size in enumerate(sizes)]
     values += [Value(f"g{i}", size) for i, size in enumerate(sizes)]
     ops = [Op(f"f{i}", tuple(forward[i]), (i,), costs[i]) for i in range(count)]
-    ops.append(Op("boundary", (count - 1,), (2 * count - 1,), repeat_ban=Ban.HARD))
+    ops.append(Op("boundary", (count - 1,), (2 * count - 1,), recompute_ban=Ban.HARD))
     for i in reversed(range(count - 1)):
         users = [j for j in range(count) if i in forward[j]]
         reads = {count + j for j in users} | {kept for j in users for kept in keeps[j]}
@@ -59,7 +59,7 @@ def least_added_cost(problem, budget):
         room, lacks_room = budget - sum(problem.sizes[value] for value in live), False
         for index, op in enumerate(ops[: done + 1]):
             again, adds = index < done, makes[index] & useful[done] & ~held
-            if reads[index] & ~held or (again and (op.repeat_ban is Ban.HARD or not adds)):
+            if reads[index] & ~held or (again and (op.recompute_ban is Ban.HARD or not adds)):
                 continue
             if sum(problem.sizes[value] for value in op.outputs) + op.scratch <= room:
                 state = cost + op.cost * again, -(done + (not again)), held | makes[index]
@@ -75,6 +75,6 @@ def _may_be_read(ops, reads, makes, done):
     """The values that the ops still to come read, and those that such values can be remade from."""
     values = 0
     for index in reversed(range(len(ops))):
-        if index >= done or (makes[index] & values and ops[index].repeat_ban is not Ban.HARD):
+        if index >= done or (makes[index] & values and ops[index].recompute_ban is not Ban.HARD):
             values |= reads[index]
     return values

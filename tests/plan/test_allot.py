@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from remat.plan.allocate import Allotment, Moment, Span, Trace, Usage
-from remat.plan.parts import Lean, ladder, lean, usage_of, within
+from remat.plan.allocate import Allocation, Moment, Span, Trace, Usage
+from remat.plan.parts import MinSaved, ladder, lean, usage_of, within
 from remat.plan.simulate import check
 from remat.plan.solve import unbudgeted
 from tests.plan.problems import random_step
@@ -34,9 +34,9 @@ def test_only_the_gradients_stay_as_a_trace_grows():
 
 def test_the_room_goes_to_the_call_that_gains_most_per_byte():
     leanest = [Usage(1, 0, 1, price) for price in (1, 9, 3, 0)]
-    allotment = Allotment(nested(4), leanest, limit=21)
-    assert allotment.spend([{"save": Usage(10, 10, 10)}] * 4) == {1: "save", 2: "save"}
-    assert allotment.room(0) == Usage(21, 0, 21)
+    allocation = Allocation(nested(4), leanest, limit=21)
+    assert allocation.spend([{"save": Usage(10, 10, 10)}] * 4) == {1: "save", 2: "save"}
+    assert allocation.room(0) == Usage(21, 0, 21)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -48,16 +48,16 @@ def test_no_moment_goes_over_the_limit_or_further_over_it(seed):
         return Usage(saved + rng.randrange(most), saved, saved + rng.randrange(most), price)
 
     leanest, limit = [usage(10, 1) for _ in range(6)], rng.randrange(30, 150)
-    allotment = Allotment(trace, leanest, limit)
-    allotment.spend([{key: usage(40, rng.random()) for key in range(5)} for _ in range(6)])
-    pairs = zip(trace.load(allotment.usages), trace.load(leanest), strict=True)
+    allocation = Allocation(trace, leanest, limit)
+    allocation.spend([{key: usage(40, rng.random()) for key in range(5)} for _ in range(6)])
+    pairs = zip(trace.load(allocation.usages), trace.load(leanest), strict=True)
     assert all(now <= max(limit, before) for now, before in pairs)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_each_rung_of_a_ladder_keeps_to_its_limits(seed):
     problem = random_step(seed, 12)
-    leanest = usage_of(lean([problem], Lean()))
+    leanest = usage_of(lean([problem], MinSaved()))
     top = usage_of(unbudgeted([problem]))
     assert leanest.saved < top.saved
     rungs = ladder([problem], top, leanest)

@@ -19,7 +19,10 @@ def names(problem, schedule):
 
 def with_bans(problem, repeat=(), save=()):
     repeat, save = dict(repeat), dict(save)
-    ops = [replace(op, repeat_ban=repeat.get(i, op.repeat_ban)) for i, op in enumerate(problem.ops)]
+    ops = [
+        replace(op, recompute_ban=repeat.get(i, op.recompute_ban))
+        for i, op in enumerate(problem.ops)
+    ]
     values = [replace(v, save_ban=save.get(i, Ban.NONE)) for i, v in enumerate(problem.values)]
     return replace(problem, ops=tuple(ops), values=tuple(values))
 

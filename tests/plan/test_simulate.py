@@ -50,7 +50,7 @@ def test_the_checker_rejects_a_schedule_that_is_not_the_step(schedule):
 
 
 def test_the_checker_holds_hard_bans():
-    once = replace(PROBLEM, ops=(replace(PROBLEM.ops[0], repeat_ban=Ban.HARD), *PROBLEM.ops[1:]))
+    once = replace(PROBLEM, ops=(replace(PROBLEM.ops[0], recompute_ban=Ban.HARD), *PROBLEM.ops[1:]))
     with pytest.raises(InvalidScheduleError, match="a may run only once"):
         check(once, (0, 1, 2, 0, 3))
     unsaved = replace(PROBLEM, values=(Value("a", 100, save_ban=Ban.HARD), *PROBLEM.values[1:]))

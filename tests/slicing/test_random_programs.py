@@ -68,7 +68,7 @@ class Program(nn.Module):
 
 def most_sliced(forms):
     *others, last = forms
-    return replace(least([last]), form=len(others))
+    return replace(least([last]), candidate=len(others))
 
 
 def check_program(seed, compiler, dynamic=False):

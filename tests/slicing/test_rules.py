@@ -10,7 +10,7 @@ from remat import ops
 from remat._torch import aot
 from remat.chunking.axis import FIRST, LAST, LENGTH, Axis, operands_of, shape_of, values_of
 from remat.chunking.loop import Port, bind
-from remat.chunking.rules import name_of, sliced_arguments, way_through
+from remat.chunking.rules import map_axis, name_of, sliced_arguments
 from remat.ops import Trait
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -147,7 +147,7 @@ def ways_of(op):
     shapes = [*map(shape_of, operands_of(op)), *map(shape_of, values_of(op))]
     for place, shape in enumerate(shapes):
         for dim in (dim for dim, size in enumerate(shape) if size > 1):
-            way = way_through(op, place, Axis(dim))
+            way = map_axis(op, place, Axis(dim))
             if way and all(a.skip >= 0 <= a.trim for a in way.operands + way.results if a):
                 yield way, shape[dim]
 

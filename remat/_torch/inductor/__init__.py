@@ -20,7 +20,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.exc import InvalidCxxCompiler
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from remat._torch.aot import FakeTensorMode, concrete_expression, planning_for
+from remat._torch.aot import FakeTensorMode, expression_hint, planning_for
 
 __all__ = ["CustomPartitionerFn", "compile_fx", "compile_fx_inner"]
 
@@ -76,16 +76,16 @@ def donating(positions: list[int]) -> Iterator[None]:
         metadata.bw_donated_idxs = []
 
 
-def concrete(expr: Any) -> int:
+def size_hint(expr: Any) -> int:
     """A size in the graph being compiled, at the bounds that it was planned for."""
-    return concrete_expression(expr, V.graph.sizevars.shape_env)
+    return expression_hint(expr, V.graph.sizevars.shape_env)
 
 
 def buffer_bytes(buffer: Any) -> int:
-    return concrete(V.graph.get_allocation_storage_size(buffer)) * buffer.get_dtype().itemsize
+    return size_hint(V.graph.get_allocation_storage_size(buffer)) * buffer.get_dtype().itemsize
 
 
-def apart(action: Callable[[], T]) -> T:
+def run_in_clean_thread(action: Callable[[], T]) -> T:
     """Compile with the caller's settings, in a thread free of its compile, modes and profiler."""
 
     def work() -> T:

@@ -17,7 +17,7 @@ from torch._inductor import ir
 from torch._inductor.codegen import wrapper
 
 from remat._torch import tree_leaves
-from remat._torch.inductor import V, buffer_bytes, concrete
+from remat._torch.inductor import V, buffer_bytes, size_hint
 from remat._torch.inductor.patches import cannot_audit
 
 
@@ -190,8 +190,8 @@ def _library_call(kernel: Any) -> Iterator[Event]:
 def _column_sum(name: str, workspace: Any, sharers: int) -> ColumnSum:
     """A mix-order reduction ends in one such sum for each of the results that share its workspace."""
     result = V.graph.get_buffer(name)
-    columns = concrete(result.get_numel())
-    rows = concrete(workspace.count) // (sharers * columns)
+    columns = size_hint(result.get_numel())
+    rows = size_hint(workspace.count) // (sharers * columns)
     partials = Layout((rows, columns), (columns, 1), workspace.dtype, workspace.device)
     return ColumnSum(_allocation(result), partials)
 
@@ -205,5 +205,7 @@ def _name(value: Any) -> str | None:
 
 
 def _layout(value: Any) -> Layout:
-    size, stride = (tuple(map(concrete, exprs)) for exprs in (value.get_size(), value.get_stride()))
+    size, stride = (
+        tuple(map(size_hint, exprs)) for exprs in (value.get_size(), value.get_stride())
+    )
     return Layout(size, stride, value.get_dtype(), value.get_device())

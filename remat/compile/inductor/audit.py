@@ -21,7 +21,7 @@ from remat._torch.inductor.events import (
     Layout,
     LibraryCall,
 )
-from remat.cost.probe import Spec, operands_of
+from remat.cost.probe import TensorMeta, operands_of
 from remat.cost.scratch import scratch_bytes
 from remat.device.model import DeviceModel
 from remat.graph import nodes
@@ -31,7 +31,7 @@ from remat.passes.transfers import INCOMING_KEY
 
 
 @dataclass(frozen=True)
-class Holdings:
+class LiveIns:
     """What a graph starts with."""
 
     model: DeviceModel
@@ -48,14 +48,14 @@ def distinct_bytes(storages: Iterable[tuple[int, int]]) -> int:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryProfile:
     """What an audit finds."""
 
     peak: int
     outputs: list[tuple[int, int]]  # the storage and size of each
 
     @classmethod
-    def parse(cls, findings: str) -> Footprint:
+    def parse(cls, findings: str) -> MemoryProfile:
         fields = json.loads(findings)
         return cls(fields["peak"], [tuple(output) for output in fields["outputs"]])
 
@@ -64,17 +64,17 @@ class Footprint:
 class Auditor:
     """Audits one compile, and calls `found` before any of its kernels is built."""
 
-    holdings: Holdings
-    found: Callable[[Footprint], None]
+    live_ins: LiveIns
+    found: Callable[[MemoryProfile], None]
 
     def reuse_rule(self, events: Sequence[Event]) -> Callable[[int, int, int], bool]:
         """A freed buffer may wait for a later use only if that does not raise the peak."""
-        ledger = _Ledger(self.holdings, events)
-        memory, peak = ledger.memory, max(ledger.memory)
+        liveness = _Liveness(self.live_ins, events)
+        memory, peak = liveness.memory, max(liveness.memory)
 
         def may_reuse(freed: int, needed: int, nbytes: int) -> bool:
-            idle = slice(ledger.moments[freed], ledger.moments[needed])
-            size = self.holdings.model.allocator.bound(nbytes)
+            idle = slice(liveness.moments[freed], liveness.moments[needed])
+            size = self.live_ins.model.allocator.bound(nbytes)
             if max(memory[idle], default=0) + size > peak:
                 return False
             memory[idle] = [held + size for held in memory[idle]]
@@ -83,25 +83,25 @@ class Auditor:
         return may_reuse
 
     def conclude(self, events: Sequence[Event], outputs: Sequence[str | None]) -> str:
-        ledger = _Ledger(self.holdings, events)
-        footprint = Footprint(max(ledger.memory), list(map(ledger.storage_of, outputs)))
-        self.found(footprint)
-        return json.dumps(asdict(footprint))
+        liveness = _Liveness(self.live_ins, events)
+        profile = MemoryProfile(max(liveness.memory), list(map(liveness.storage_of, outputs)))
+        self.found(profile)
+        return json.dumps(asdict(profile))
 
 
-class _Ledger:
+class _Liveness:
     """Follows the wrapper's variables, and the storages that each keeps alive."""
 
-    def __init__(self, holdings: Holdings, events: Sequence[Event]) -> None:
-        self._model = holdings.model
-        self._sizes = dict(holdings.owned.values())
-        self._held = holdings.total
+    def __init__(self, live_ins: LiveIns, events: Sequence[Event]) -> None:
+        self._model = live_ins.model
+        self._sizes = dict(live_ins.owned.values())
+        self._held = live_ins.total
         self.memory = [self._held]  # while each kernel runs
         self.moments: list[int] = []  # for each event, the next kernel's index in `memory`
         self._variables: dict[str | None, list[int]] = {}
         self._references: Counter[int] = Counter()
         self._next_storage = max([0, *self._sizes]) + 1
-        for name, (storage, _) in holdings.owned.items():
+        for name, (storage, _) in live_ins.owned.items():
             self._bind(name, [storage])
         for event in events:
             self.moments.append(len(self.memory))
@@ -131,25 +131,25 @@ class _Ledger:
 
     def _call(self, call: LibraryCall) -> None:
         op = call.node and call.node.target
-        if op is offload.ARRIVE:
+        if op is offload.RELOAD_WAIT:
             self._release(call.inputs[0])  # its memory passes to the result
         for result in call.results:
             if isinstance(result, Alias) or result.name not in self._variables:
                 self._follow(result)
         if call.name is not None:
             self._bind(call.name, self._storages(result.name for result in call.results))
-        if call.node is not None and op in (offload.SEND, offload.FETCH):
-            self._hold_in_ticket(call, call.node)
+        if call.node is not None and op in (offload.OFFLOAD_START, offload.RELOAD_START):
+            self._hold_in_handle(call, call.node)
         self.memory.append(self._held + _scratch(call, self._model))
 
-    def _hold_in_ticket(self, call: LibraryCall, node: fx.Node) -> None:
+    def _hold_in_handle(self, call: LibraryCall, node: fx.Node) -> None:
         """A tensor in flight lives as long as the ticket of its transfer."""
-        if node.target is offload.SEND:
+        if node.target is offload.OFFLOAD_START:
             held = self._storages(call.inputs[:1])
         else:
             held = [self._new_storage(node.meta[INCOMING_KEY])]
-        ticket = call.results[0].name
-        self._bind(ticket, self._variables[ticket] + held)
+        handle = call.results[0].name
+        self._bind(handle, self._variables[handle] + held)
 
     def _storages(self, names: Iterable[str | None]) -> list[int]:
         return [storage for name in names for storage in self._variables.get(name, [])]
@@ -179,12 +179,12 @@ def _scratch(call: LibraryCall, model: DeviceModel) -> int:
         return 0
     if node.target in (aot.run_and_save_rng_state, aot.run_with_rng_state):
         return _replay_scratch(node, model)
-    given = [Spec(*layout) for layout in call.layouts]
+    given = [TensorMeta(*layout) for layout in call.layouts]
 
     def operand(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        traced = Spec.of(value)
+        traced = TensorMeta.of(value)
         twin = next((s for s in given if (s.size, s.dtype) == (traced.size, traced.dtype)), None)
         if twin is not None:
             given.remove(twin)
@@ -206,7 +206,7 @@ def _summing_bytes(partials: Layout, model: DeviceModel) -> int:
     with aot.outside_tracing():
         total = torch.empty(partials.size[1], dtype=partials.dtype, device="meta")
     node = _lone_node(torch.ops.aten.sum.dim_IntList, total)
-    scratch = scratch_bytes(node, model, ((Spec(*partials), [0]), {}))
+    scratch = scratch_bytes(node, model, ((TensorMeta(*partials), [0]), {}))
     return scratch + model.allocator.bound(total.nbytes)
 
 

@@ -12,7 +12,7 @@ from torch import fx
 from remat._torch import dynamo, inductor, is_distributed
 from remat.compile import cache
 from remat.compile.advice import out_of_reach
-from remat.compile.corrector import Rounds
+from remat.compile.corrector import Corrector
 from remat.compile.describe import describe
 from remat.compile.inductor.attempt import INDUCTOR, Attempt, Audit
 from remat.compile.request import Outcome, Request
@@ -42,7 +42,7 @@ def _negotiate(
     gm: fx.GraphModule, inputs: Sequence[Any], request: Request, key: str
 ) -> tuple[Callable[..., Any], cache.Record | None]:
     """The record is None if everything came from PyTorch's cache."""
-    rounds = Rounds(request.target)
+    rounds = Corrector(request.target)
     audits: list[Audit] = []
     while True:
         attempt = Attempt(key, request, rounds)

@@ -10,7 +10,7 @@ from torch import fx
 from remat import ops
 from remat._torch import OpOverload, aot, inductor, tree_map_only
 from remat.cost.flops import is_heavy
-from remat.cost.probe import Spec, operands_of
+from remat.cost.probe import TensorMeta, operands_of
 from remat.cost.scratch import scratch_bytes
 from remat.device.model import DeviceModel
 from remat.graph import nodes
@@ -21,16 +21,16 @@ from remat.passes.fusion import Kind
 def kind(node: fx.Node) -> Kind:
     op = node.target
     if not isinstance(op, OpOverload) or not inductor.has_lowering(op) or is_heavy(node):
-        return Kind.OPAQUE
+        return Kind.EXTERN
     if ops.has(op, Trait.SEEDED):
         return Kind.POINTWISE
     if inductor.calls_a_library_for(op):
-        return Kind.OPAQUE
+        return Kind.EXTERN
     if nodes.is_random(node) or node.meta.get("unbacked_bindings") or not nodes.tensors(node):
-        return Kind.OPAQUE
+        return Kind.EXTERN
     elementwise = ops.is_pointwise(op) or ops.has(op, Trait.ELEMENTWISE)
     pure = not (aot.is_mutable(op) or nodes.is_tuple(node))
-    return Kind.POINTWISE if elementwise and pure else Kind.ABSORBING
+    return Kind.POINTWISE if elementwise and pure else Kind.REDUCTION
 
 
 def scratch(node: fx.Node, model: DeviceModel) -> int:
@@ -39,21 +39,21 @@ def scratch(node: fx.Node, model: DeviceModel) -> int:
         return scratch_bytes(node, model)
     inputs = [arg for arg in node.all_input_nodes if nodes.base_of(arg).op == "placeholder"]
     images = [tensor for arg in inputs for tensor in nodes.tensors(arg) if tensor.dim() == 4]
-    copies = sum(Spec.of(image).nbytes for image in images)
+    copies = sum(TensorMeta.of(image).nbytes for image in images)
     return copies + scratch_bytes(
         node, model, tree_map_only(torch.Tensor, _channels_last, operands_of(node))
     )
 
 
 def _channels_last(tensor: torch.Tensor) -> Any:
-    spec = Spec.of(tensor)
+    spec = TensorMeta.of(tensor)
     if len(spec.size) != 4:
         return spec
     _, channels, height, width = spec.size
     stride = height * width * channels, 1, width * channels, channels
-    return Spec(spec.size, stride, spec.dtype, spec.device)
+    return TensorMeta(spec.size, stride, spec.dtype, spec.device)
 
 
 def fix_layout(graph: fx.Graph, node: fx.Node) -> fx.Node:
     """Inductor knows which strides an op needs only when it is called directly."""
-    return inductor.with_stride_order(node, graph, Spec.of(node.meta["val"]).stride)
+    return inductor.with_stride_order(node, graph, TensorMeta.of(node.meta["val"]).stride)

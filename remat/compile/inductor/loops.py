@@ -15,11 +15,11 @@ from remat.chunking.axis import FIRST, LAST
 from remat.chunking.body import product_bytes, products, trace_body
 from remat.chunking.configs import kinds_of_slice, loop_of
 from remat.chunking.loop import Loop, Values, define_loop_op
-from remat.compile.inductor.audit import Holdings, distinct_bytes
+from remat.compile.inductor.audit import LiveIns, distinct_bytes
 from remat.compile.inductor.steered import compile_steered
 from remat.device.model import model_of
 from remat.graph import nodes
-from remat.plan.problem import Cut
+from remat.plan.problem import ChunkConfig
 
 
 @dataclass(frozen=True)
@@ -48,35 +48,35 @@ class _Body:
     def compile(self, values: Values) -> _Kernels:
         key = tuple(values.values())
         if key not in self._compiled:
-            self._compiled[key] = inductor.apart(lambda: self._compile(values))
+            self._compiled[key] = inductor.run_in_clean_thread(lambda: self._compile(values))
         return self._compiled[key]
 
     def _compile(self, values: Values) -> _Kernels:
         sizes = inductor.Sizes(values, fixed=(FIRST, LAST))
-        with aot.faking(sizes.fake_mode):
+        with aot.fake_mode_scope(sizes.fake_mode):
             body = trace_body(self._loop, sizes.values)
             added = list(products(self._loop, body.graph))
         largest = max(map(nodes.nbytes, body.graph.find_nodes(op="output")[0].all_input_nodes))
         model = model_of(self._loop.results[0].device)
-        run, footprint = compile_steered(
+        run, profile = compile_steered(
             body,
             [node.meta["val"] for node in body.graph.find_nodes(op="placeholder")],
-            Holdings(model),
+            LiveIns(model),
             expected_peak=largest,
             sizes={str(symbol): value for symbol, value in values.items()},
             is_inference=True,
         )
         product = max((product_bytes(each, model) for each in added), default=0)
-        adding = distinct_bytes(footprint.outputs) + product
-        return _Kernels(run, sizes, max(footprint.peak, adding))
+        adding = distinct_bytes(profile.outputs) + product
+        return _Kernels(run, sizes, max(profile.peak, adding))
 
 
 _body_of = functools.cache(_Body)
 COMPILED = define_loop_op("sliced_by_inductor", _body_of)
 
 
-def audited_scratch(node: fx.Node, cut: Cut) -> int:
+def audited_scratch(node: fx.Node, config: ChunkConfig) -> int:
     """What a loop really takes. This compiles its body."""
     loop, sizes = loop_of(node)
-    slices = kinds_of_slice(loop, sizes, cut.longest)
+    slices = kinds_of_slice(loop, sizes, config.longest)
     return max(_body_of(loop).compile(each.values).peak for each in slices)

@@ -13,37 +13,39 @@ from remat._torch import inductor, tree_leaves
 from remat._torch.inductor.watched import Steering, compile_watched
 from remat._torch.settings import library_settings
 from remat.compile import cache
-from remat.compile.inductor.audit import Auditor, Footprint, Holdings
+from remat.compile.inductor.audit import Auditor, LiveIns, MemoryProfile
 from remat.compile.inductor.kernels import kind
 from remat.graph import nodes
 from remat.ops import Trait
 from remat.passes import offload
-from remat.passes.fusion import ends_a_run
+from remat.passes.fusion import ends_fusion_window
 
 
 def compile_steered(
     gm: fx.GraphModule,
     inputs: Sequence[Any],
-    holdings: Holdings,
+    live_ins: LiveIns,
     *,
     expected_peak: int,
     sizes: Mapping[str, int],
-    found: Callable[[Footprint], None] = lambda footprint: None,
+    found: Callable[[MemoryProfile], None] = lambda profile: None,
     builds: bool = True,
     **options: Any,
-) -> tuple[Any, Footprint]:
+) -> tuple[Any, MemoryProfile]:
     """The footprint is for these `sizes`. Unless it is cached, it is `found` before any kernel is built.
 
     A compile that `builds` no kernels cannot run.
     """
     flush_bytes = expected_peak // 50
-    key = f"{cache.source_digest()} {holdings} {library_settings()} {flush_bytes} {sizes} {builds}"
-    transfers = offload.SEND, offload.RELEASE, offload.FETCH
+    key = f"{cache.source_digest()} {live_ins} {library_settings()} {flush_bytes} {sizes} {builds}"
+    transfers = offload.OFFLOAD_START, offload.OFFLOAD_WAIT, offload.RELOAD_START
     steering = Steering(
-        key, _far_reaching, flush_bytes, holdings.owned, transfers, holdings.model.is_gpu, builds
+        key, _far_reaching, flush_bytes, live_ins.owned, transfers, live_ins.model.is_gpu, builds
     )
-    compiled, findings = compile_watched(gm, inputs, steering, Auditor(holdings, found), **options)
-    return compiled, Footprint.parse(findings) if findings else Footprint(holdings.total, [])
+    compiled, findings = compile_watched(gm, inputs, steering, Auditor(live_ins, found), **options)
+    return compiled, MemoryProfile.parse(findings) if findings else MemoryProfile(
+        live_ins.total, []
+    )
 
 
 def keep_saved_layouts(forward: fx.Graph) -> None:
@@ -70,7 +72,7 @@ def _far_reaching(graph: fx.Graph) -> list[fx.Node]:
     starts, ends, run = {}, {}, 0
     for node in graph.nodes:
         starts[node] = run
-        ends[node] = run = run + ends_a_run(node, kind(node))
+        ends[node] = run = run + ends_fusion_window(node, kind(node))
     return [
         node
         for node in starts

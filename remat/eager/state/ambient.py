@@ -15,35 +15,35 @@ import torch
 
 from remat._torch import autograd
 
-Knob = tuple[Callable[[], Any], Callable[[Any], object]]
+StateAccessor = tuple[Callable[[], Any], Callable[[Any], object]]
 """How to read a piece of state, and how to set it."""
 
 _TWISTER_BYTES = 4 * (624 + 1)  # its key and its position
 
 
-class Reading:
+class StateSnapshot:
     """The state of some knobs at one moment."""
 
-    def __init__(self, knobs: Iterable[Knob]) -> None:
-        self._knobs = list(knobs)
-        self._values = [read() for read, _ in self._knobs]
+    def __init__(self, accessors: Iterable[StateAccessor]) -> None:
+        self._accessors = list(accessors)
+        self._values = [read() for read, _ in self._accessors]
 
     def restore(self) -> None:
-        for (_, write), value in zip(self._knobs, self._values, strict=True):
+        for (_, write), value in zip(self._accessors, self._values, strict=True):
             write(value)
 
-    def changed(self) -> Reading:
+    def changed(self) -> StateSnapshot:
         """This reading, of only the knobs that have moved since. Tensors are taken to have."""
-        moved = Reading(())
-        for knob, value in zip(self._knobs, self._values, strict=True):
-            if isinstance(value, torch.Tensor) or knob[0]() != value:
-                moved._knobs.append(knob)
+        moved = StateSnapshot(())
+        for accessor, value in zip(self._accessors, self._values, strict=True):
+            if isinstance(value, torch.Tensor) or accessor[0]() != value:
+                moved._accessors.append(accessor)
                 moved._values.append(value)
         return moved
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
-        now = Reading(self._knobs)
+        now = StateSnapshot(self._accessors)
         try:
             self.restore()
             yield
@@ -51,7 +51,7 @@ class Reading:
             now.restore()
 
 
-def settings(devices: Iterable[torch.device]) -> list[Knob]:
+def settings(devices: Iterable[torch.device]) -> list[StateAccessor]:
     accelerator = torch.accelerator.current_accelerator()
     kinds = {"cpu", *(device.type for device in (*devices, accelerator) if device is not None)}
     return [
@@ -62,30 +62,30 @@ def settings(devices: Iterable[torch.device]) -> list[Knob]:
     ]
 
 
-def default_generators(devices: Iterable[torch.device]) -> list[Knob]:
+def default_generators(devices: Iterable[torch.device]) -> list[StateAccessor]:
     """PyTorch's, on the CPU, the current accelerator and `devices`."""
-    knobs: list[Knob] = [(torch.get_rng_state, torch.set_rng_state)]
+    accessors: list[StateAccessor] = [(torch.get_rng_state, torch.set_rng_state)]
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
-        return knobs
+        return accessors
     module = torch.get_device_module(accelerator)
     if not getattr(module, "is_initialized", lambda: True)():
-        return knobs
+        return accessors
     indices = {device.index for device in devices if device.type == accelerator.type}
     for index in indices | {torch.accelerator.current_device_index()}:
-        knobs.append(_device_generator(module, torch.device(accelerator.type, index)))
-    return knobs
+        accessors.append(_device_generator(module, torch.device(accelerator.type, index)))
+    return accessors
 
 
-def host_generators() -> list[Knob]:
+def host_generators() -> list[StateAccessor]:
     """Python's, and NumPy's if it is in use."""
-    knobs: list[Knob] = [(random.getstate, random.setstate)]
+    accessors: list[StateAccessor] = [(random.getstate, random.setstate)]
     if numpy := sys.modules.get("numpy.random"):
-        knobs.append(_global_numpy_knob(numpy, numpy.get_bit_generator()))
-    return knobs
+        accessors.append(_global_numpy_accessor(numpy, numpy.get_bit_generator()))
+    return accessors
 
 
-def generator_knob(value: Any) -> Knob | None:
+def generator_accessor(value: Any) -> StateAccessor | None:
     """For a generator object of PyTorch, Python or NumPy."""
     if isinstance(value, torch.Generator):
         return value.get_state, value.set_state
@@ -93,14 +93,14 @@ def generator_knob(value: Any) -> Knob | None:
         return value.getstate, value.setstate
     numpy = sys.modules.get("numpy.random")
     if numpy and isinstance(value, numpy.RandomState):
-        return _numpy_knob(value)
+        return _numpy_accessor(value)
     if numpy and isinstance(value, numpy.Generator):
         bits = value.bit_generator
         return lambda: pickle.dumps(bits.state), lambda s: setattr(bits, "state", pickle.loads(s))
     return None
 
 
-def _numpy_knob(generator: Any) -> Knob:
+def _numpy_accessor(generator: Any) -> StateAccessor:
     """Pickled, because arrays do not compare with `!=`."""
     return (
         lambda: pickle.dumps(generator.get_state(legacy=False)),
@@ -109,9 +109,9 @@ def _numpy_knob(generator: Any) -> Knob:
 
 
 @functools.lru_cache(maxsize=1)
-def _global_numpy_knob(numpy: Any, bits: Any) -> Knob:
+def _global_numpy_accessor(numpy: Any, bits: Any) -> StateAccessor:
     """Reading it is slow and it seldom moves, so a reading is reused while its memory is the same."""
-    read, write = _numpy_knob(numpy)
+    read, write = _numpy_accessor(numpy)
     if not isinstance(bits, numpy.MT19937):
         return read, write
     known: dict[bytes, bytes] = {}
@@ -129,11 +129,11 @@ def _global_numpy_knob(numpy: Any, bits: Any) -> Knob:
     return read_if_moved, write
 
 
-def _device_generator(module: Any, device: torch.device) -> Knob:
+def _device_generator(module: Any, device: torch.device) -> StateAccessor:
     return lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
 
 
-def _autocast(kind: str) -> Knob:
+def _autocast(kind: str) -> StateAccessor:
     def write(state: tuple[bool, torch.dtype]) -> None:
         torch.set_autocast_enabled(kind, state[0])
         torch.set_autocast_dtype(kind, state[1])

@@ -23,7 +23,7 @@ import torch
 from torch import nn
 
 from remat._torch import OpOverload, OpOverloadPacket, autograd
-from remat.eager.state.ambient import Knob, generator_knob
+from remat.eager.state.ambient import StateAccessor, generator_accessor
 from remat.policy.source import LIBRARIES
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
@@ -105,7 +105,7 @@ class Slots(MutableMapping[int, Any]):
         pass
 
 
-class Reach:
+class ReachableState:
     """Owned state belongs to a module or an argument. Loose state is in closures and globals."""
 
     def __init__(self, function: Any, arguments: Iterable[Any]) -> None:
@@ -115,7 +115,7 @@ class Reach:
         self.loose: list[tuple[Any, Iterable[Any] | None]] = []  # with the keys of interest
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.fixed: set[int] = set()  # ids of what is held where no stand-in can be put
-        self.generators: list[Knob] = []
+        self.generators: list[StateAccessor] = []
         self._seen: set[int] = set()
         self._pending: deque[tuple[str, Any, bool, int]] = deque()
         self._add([("an argument", value) for value in arguments], True, 0)
@@ -149,8 +149,8 @@ class Reach:
                 self._add([(name, value.__self__)], False, depth)
         elif isinstance(value, FunctionType):
             self._visit_function(value, depth + 1)
-        elif knob := generator_knob(value):
-            self.generators.append(knob)
+        elif accessor := generator_accessor(value):
+            self.generators.append(accessor)
         elif (attributes := attributes_of(value)) is not None:
             self._visit_container(name, attributes, True, depth + 1)
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from remat._torch import autograd, fsdp, storage_id
-from remat.eager.state.reachable import Reach, attributes_of, is_stateful, not_plain
+from remat.eager.state.reachable import ReachableState, attributes_of, is_stateful, not_plain
 from remat.eager.state.tables import Contents
 
 _SMALL_BYTES = 64 * 1024
@@ -23,7 +23,7 @@ _ABSENT = object()
 
 
 @dataclass
-class _Lesson:
+class _MutationHistory:
     """Until its first backward a region copies large tensors, to learn whether it needs to."""
 
     writes_large: bool = False
@@ -31,7 +31,9 @@ class _Lesson:
 
 
 # By a region's first module, and then its code.
-_lessons: weakref.WeakKeyDictionary[Any, dict[Any, _Lesson]] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[Any, dict[Any, _MutationHistory]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Watched:
@@ -72,25 +74,27 @@ class State:
     """Taken before forward. Weights are never copied, and large tensors only where they get written."""
 
     def __init__(self, function: Any, inputs: list[torch.Tensor], others: list[Any]) -> None:
-        reach = Reach(function, others)
-        self.generators, self._sharded = reach.generators, fsdp.forgetful(reach.modules)
-        self._modules = Contents(reach.module_tables, [])
-        self._owned = [(each, _contents_of(each), _holds_state(each)) for each in reach.owned]
-        self._loose = [(table, keys, _entries(table, keys)) for table, keys in reach.loose]
+        reachable = ReachableState(function, others)
+        self.generators, self._sharded = reachable.generators, fsdp.forgetful(reachable.modules)
+        self._modules = Contents(reachable.module_tables, [])
+        self._owned = [(each, _contents_of(each), _holds_state(each)) for each in reachable.owned]
+        self._loose = [(table, keys, _entries(table, keys)) for table, keys in reachable.loose]
 
         code = _code_of(function)
-        by_code = _lessons.setdefault(next(iter(reach.modules), code), {})
-        self._lesson = by_code.setdefault(code, _Lesson())
-        copy_large = self._lesson.writes_large or not self._lesson.is_learnt
+        by_code = _histories.setdefault(next(iter(reachable.modules), code), {})
+        self._history = by_code.setdefault(code, _MutationHistory())
+        copy_large = self._history.writes_large or not self._history.is_learnt
         with autograd.Unobserved():
             self.inputs = [Watched("an input", tensor, copy_large) for tensor in inputs]
-            self._watched = [Watched(name, tensor, copy_large) for name, tensor in reach.tensors]
-            for watched in self._watched if reach.fixed else ():
-                watched.copy = None if id(watched.ref()) in reach.fixed else watched.copy
+            self._watched = [
+                Watched(name, tensor, copy_large) for name, tensor in reachable.tensors
+            ]
+            for watched in self._watched if reachable.fixed else ():
+                watched.copy = None if id(watched.ref()) in reachable.fixed else watched.copy
             self.devices = {tensor.device for tensor in inputs}
-            self.devices.update(tensor.device for _, tensor in reach.tensors)
+            self.devices.update(tensor.device for _, tensor in reachable.tensors)
 
-    def settle(self) -> None:
+    def finish_forward(self) -> None:
         """Forward has ended: keep the copies of what it wrote, and of small state."""
         with autograd.Unobserved():
             for watched in (*self.inputs, *self._watched):
@@ -100,12 +104,12 @@ class State:
         for watched in self._watched:
             watched.copy = watched.copy if watched.written or watched.small else None
         if any(w.written and not w.small for w in (*self.inputs, *self._watched)):
-            self._lesson.writes_large = True
+            self._history.writes_large = True
         self._owned = [entry for entry in self._owned if entry[2] or _holds_state(entry[0])]
 
     def note_backward(self) -> None:
         """Backward has begun, so every call of the region in a step has been seen."""
-        self._lesson.is_learnt = True
+        self._history.is_learnt = True
 
     def lost(self) -> dict[int | None, Watched]:
         """The tensors that have been overwritten and cannot be brought back, by storage."""
