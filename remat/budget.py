@@ -1,4 +1,4 @@
-"""The spellings of a memory budget."""
+"""Parses the ways in which a user can write a memory budget."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Bytes:
 
 @dataclass(frozen=True)
 class Share:
-    """Of the peak with no budget."""
+    """A budget that is a fraction of the peak with no budget."""
 
     fraction: float
 
@@ -36,7 +36,7 @@ class Least:
 
 @dataclass(frozen=True)
 class Fit:
-    """What the device has free."""
+    """A budget of whatever memory the device has free."""
 
     def __str__(self) -> str:
         return "fit"
@@ -44,7 +44,7 @@ class Fit:
 
 Budget: TypeAlias = Bytes | Share | Least | Fit | None
 
-_FORMS = 'Pass a size such as "6GiB", a share such as 0.4 or "40%", "min", "fit", or None.'
+_USAGE = 'Pass a size such as "6GiB", a share such as 0.4 or "40%", "min", "fit", or None.'
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+))\s*(%|[a-z]*)", re.ASCII)
 _UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
@@ -65,13 +65,13 @@ def parse_budget(budget: object) -> Budget:
         return _parse_number(budget)
     if isinstance(budget, str):
         return _parse_text(budget)
-    raise TypeError(f"budget cannot be a {type(budget).__name__}. {_FORMS}")
+    raise TypeError(f"budget cannot be a {type(budget).__name__}. {_USAGE}")
 
 
 def _parse_number(number: numbers.Real) -> Budget:
     amount = float(number)
     if not 0 < amount < math.inf:
-        raise ValueError(f"budget={number} must be positive and finite. {_FORMS}")
+        raise ValueError(f"budget={number} must be positive and finite. {_USAGE}")
     if isinstance(number, numbers.Integral):
         if amount >= _SMALLEST_PLAIN_INT:
             return Bytes(int(number))
@@ -88,10 +88,10 @@ def _parse_text(text: str) -> Budget:
         return Fit()
     match = _QUANTITY.fullmatch(word)
     if not match or match[2] not in {"", "%", *_UNITS}:
-        raise ValueError(f"budget={text!r} is not understood. {_FORMS}")
+        raise ValueError(f"budget={text!r} is not understood. {_USAGE}")
     amount, unit = Fraction(match[1]), match[2]
     if amount <= 0:
-        raise ValueError(f"budget={text!r} must be positive. {_FORMS}")
+        raise ValueError(f"budget={text!r} must be positive. {_USAGE}")
     if not unit:
         raise ValueError(f"budget={text!r} has no unit: did you mean {_guesses(float(amount))}?")
     if unit != "%":

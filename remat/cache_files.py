@@ -19,7 +19,7 @@ def read(path: Path, version: int) -> dict[str, Any] | None:
 
 
 def write(path: Path, version: int, fields: dict[str, Any]) -> None:
-    """Whole or not at all, since ranks may share the folder."""
+    """Writes the file whole or not at all, since ranks may share the folder."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:

@@ -2,8 +2,8 @@
 
 Autograd cannot take fake CUDA tensors there. But the two devices' graphs differ in only a few choices:
 the attention kernel, and which ops autocast widens. Those are made here as on CUDA. The overrides live
-in the Python dispatcher, which only tracing uses, and they apply to one thread for as long as it
-explains.
+in the Python dispatcher, which only tracing uses, and they apply to one thread for as long as
+`remat.explain` runs.
 """
 
 from __future__ import annotations
@@ -32,8 +32,8 @@ _ALIGNMENT = 8  # of a head's width, and of a mask's rows
 def autocast_dtype() -> torch.dtype | None:
     """Returns the dtype of the autocast that the caller is in, for either device.
 
-    With no GPU, `torch.autocast("cuda", ...)` switches itself off. It still sets its dtype, which tells
-    of it unless that is the default.
+    With no GPU, `torch.autocast("cuda", ...)` switches itself off. It still sets its dtype, which
+    gives it away unless that dtype is the default.
     """
     if torch.is_autocast_enabled("cpu"):
         return torch.get_autocast_dtype("cpu")
@@ -42,7 +42,7 @@ def autocast_dtype() -> torch.dtype | None:
 
 @contextlib.contextmanager
 def tracing_as_on_cuda(widened: Iterable[Any]) -> Iterator[None]:
-    """`widened` are the ops, as packets, that CUDA's autocast runs in float32 and the CPU's does not."""
+    """Applies the overrides. CUDA's autocast, unlike the CPU's, runs `widened` ops in float32."""
     overloads = (getattr(packet, name) for packet in widened for name in packet.overloads())
     kernels: dict[OpOverload, Callable[..., Any]] = {
         op: functools.partial(_in_float32, op) for op in overloads if _is_dispatched(op)
@@ -70,7 +70,7 @@ def _is_dispatched(op: OpOverload) -> bool:
 
 @contextlib.contextmanager
 def _overridden(op: OpOverload, key: DispatchKey, kernel: Callable[..., Any]) -> Iterator[None]:
-    """`kernel` gets the op's own as its first argument."""
+    """Replaces an op's kernel for this thread. `kernel` gets the original as its first argument."""
     op._dispatch_cache.clear()
     found, thread = op._get_dispatch(key), threading.get_ident()
     stock = found if callable(found) else functools.partial(op._op_dk, found)
@@ -123,11 +123,8 @@ def _attention(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Te
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, query.new_zeros(()), -torch.inf)
     suits_efficient = is_batched and query.shape[1] == key.shape[1] and width % _ALIGNMENT == 0
-    if (
-        suits_efficient
-        and query.dtype is not torch.float64
-        and backends.mem_efficient_sdp_enabled()
-    ):
+    is_enabled = backends.mem_efficient_sdp_enabled()
+    if suits_efficient and query.dtype is not torch.float64 and is_enabled:
         bias = None if mask is None else _aligned(mask).expand(*query.shape[:-1], key.shape[-2])
         kernel = aten._scaled_dot_product_efficient_attention
         return kernel(query, key, value, bias, torch.is_grad_enabled(), **options)[0]

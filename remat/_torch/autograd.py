@@ -1,4 +1,4 @@
-"""The state of eager autograd, and its border with Dynamo."""
+"""Wraps the private state of eager autograd, and its border with Dynamo."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def backward_roots(thread: int) -> list[Any]:
-    """The nodes that the running backward started from, if this thread or `thread` called it.
+    """Returns the nodes that the running backward started from, if this thread or `thread` called it.
 
     The engine cannot say, once it has begun. It calls hooks in a thread of its own for each device.
     """
@@ -62,7 +62,7 @@ def is_compiled_node(node: Any) -> bool:
 
 
 def saved_by(node: Any) -> list[Any]:
-    """What a node holds for backward, without running an unpack hook."""
+    """Returns what an autograd node holds for backward, without running an unpack hook."""
     saved = []
     for name in saved_names(node):
         with contextlib.suppress(RuntimeError):  # an earlier backward has freed it
@@ -71,7 +71,7 @@ def saved_by(node: Any) -> list[Any]:
 
 
 def saved_names(node: Any) -> list[str]:
-    """Such as `_raw_saved_self` and `_raw_saved_result`: what a node of this kind may save."""
+    """Returns the attributes in which this kind of node saves tensors, such as `_raw_saved_self`."""
     return _saved_names(node.__class__)
 
 
@@ -81,7 +81,7 @@ def _saved_names(kind: Any) -> list[str]:
 
 
 def result_bytes(node: Any, device: torch.device) -> list[int]:
-    """Of each result of the op that a node differentiates, if it is on `device`."""
+    """Returns the size of each result of a node's forward op, or 0 for one that is not on `device`."""
     return [
         math.prod(each.shape) * each.dtype.itemsize
         if each.device == device and not each.is_nested_tensor
@@ -91,12 +91,12 @@ def result_bytes(node: Any, device: torch.device) -> list[int]:
 
 
 def is_resharded(weight: torch.Tensor) -> bool:
-    """Whether FSDP has freed the memory of this gathered weight."""
+    """Returns whether FSDP has freed the memory of this gathered weight."""
     return any(t.numel() and not t.untyped_storage().nbytes() for t in inner_tensors([weight]))
 
 
 def can_hook_saved_tensors() -> bool:
-    """Not under torch.func's transforms."""
+    """Returns whether saved-tensor hooks work here. Under torch.func's transforms they do not."""
     enabled = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     return enabled and not torch._C._are_functorch_transforms_active()
 
@@ -106,20 +106,20 @@ def active_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
 
 
 def users_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The innermost hooks that are not a checkpoint's."""
+    """Returns the innermost saved-tensor hooks that are not a checkpoint's."""
     hooks = active_hooks()
     return hooks and getattr(hooks[0], "_user_hooks", hooks)
 
 
 def checkpoint_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Any:
-    """Marked as PyTorch marks its own from 2.14, whose selective checkpoint objects to the user's."""
+    """Makes hooks marked as a checkpoint's. From 2.14, a selective checkpoint objects to any others."""
     marked: Any = functools.partial(pack)
     marked._checkpoint_internal, marked._user_hooks = True, users_hooks()
     return torch.autograd.graph.saved_tensors_hooks(marked, unpack)
 
 
 def save_input(tensor: torch.Tensor) -> Any:
-    """Save a tensor as an op would, through the active hooks. The result has `unpack()`."""
+    """Saves a tensor as an op would, through the active hooks. The result has `unpack()`."""
     make = getattr(torch._C._autograd, "_make_saved_tensor", None)  # not in 2.11
     return make(tensor, is_output=False) if make else _SavedByNode(tensor)
 
@@ -154,7 +154,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
-    """Shares the tensor's version even inside a dispatch mode, where a plain detach does not.
+    """Detaches a tensor and shares its version, which a plain detach does not in a dispatch mode.
 
     `layout` is a size, strides and offset to view its storage with.
     """
@@ -163,7 +163,7 @@ def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
 
 
 def version_witness(tensor: torch.Tensor) -> torch.Tensor:
-    """An empty tensor that shares the version of this one, and none of its memory."""
+    """Returns an empty tensor that shares the version counter of this one, and none of its memory."""
     witness = detach(tensor)
     witness.data = tensor.new_empty(0)
     return witness
@@ -176,7 +176,7 @@ def with_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tenso
 
 
 def without_history(tensor: torch.Tensor) -> torch.Tensor:
-    """`detach`, without the trip through a dispatch mode where that can be spared."""
+    """Detaches a tensor if it has a history, bypassing dispatch modes where that is possible."""
     if type(tensor) is torch.nn.Parameter or not tensor.requires_grad:
         return tensor
     if type(tensor) is not torch.Tensor:
@@ -239,32 +239,31 @@ _ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
 
 
 def stock_switches() -> tuple[bool | None, bool | None]:
-    """What PyTorch's own context managers say of debugging and of stopping early."""
+    """Returns the `debug` and `early_stop` values that PyTorch's own context managers have set."""
     return stock._checkpoint_debug_enabled, stock._enable_checkpoint_early_stop
 
 
 def stock_selection(forward: object, replay: object) -> tuple[Any, bool] | None:
-    """The arguments from which PyTorch made this pair of selective contexts, if it did."""
+    """Returns the arguments from which PyTorch made this pair of selective contexts, if it did."""
     if isinstance(forward, stock._CachingTorchDispatchMode):
         return forward.policy_fn, getattr(replay, "allow_cache_entry_mutation", False)
     return None
 
 
 def is_tracing() -> bool:
-    """Whether AOTAutograd is running this code, to study it or to record it."""
+    """Returns whether AOTAutograd is running this code, to study it or to record it."""
     keys = torch._C._TorchDispatchModeKey
-    return any(
-        torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FUNCTIONAL)
-    )
+    modes = map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FUNCTIONAL))
+    return any(mode is not None for mode in modes)
 
 
 def never_a_frame(function: F) -> F:
-    """Dynamo may inline the function into a graph, but never compiles it on its own."""
+    """Marks a function that Dynamo may inline into a graph, but never compiles on its own."""
     return _skipped(function, callees=eval_frame._FrameAction.DEFAULT)
 
 
 def hidden_from_dynamo(function: F) -> F:
-    """Nor anything that it calls. Unlike `torch.compiler.disable`, this does not load Dynamo."""
+    """Keeps Dynamo from a function and its callees. `torch.compiler.disable` would import Dynamo."""
     return _skipped(function, callees=eval_frame._FrameAction.SKIP)
 
 
@@ -276,7 +275,7 @@ def _skipped(function: F, callees: Any) -> F:
 
 @never_a_frame
 def dynamo_is_watching() -> bool:
-    """True in code that torch.compile has left to run eagerly."""
+    """Returns whether the caller is code that torch.compile has left to run eagerly."""
     return bool(eval_frame.get_eval_frame_callback())
 
 
@@ -290,7 +289,7 @@ def last_graph_break() -> str:
 
 
 def unless_sharded(tables: Iterable[dict[str, Any]]) -> Iterable[dict[str, Any]]:
-    """The tables of parameters that hold no DTensor."""
+    """Returns those of the parameter dicts that hold no DTensor."""
     module = sys.modules.get("torch.distributed.tensor")
     if module is None:
         return tables

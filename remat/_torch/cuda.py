@@ -11,7 +11,7 @@ _LARGEST_WORKSPACE = 32 * 2**20  # by default, for releases that do not tell
 
 
 class AllocatorSettings(NamedTuple):
-    """What `PYTORCH_ALLOC_CONF` has made of the native allocator."""
+    """The settings that `PYTORCH_ALLOC_CONF` has given the native allocator."""
 
     expandable_segments: bool
     max_split_size: int  # not positive if there is none
@@ -23,7 +23,7 @@ def has_native_allocator() -> bool:
 
 
 def allocator_settings() -> AllocatorSettings | None:
-    """Returns None for an allocator other than PyTorch's own."""
+    """Returns the allocator's settings, or None for an allocator other than PyTorch's own."""
     if not has_native_allocator():
         return None
     torch.cuda.init()
@@ -45,11 +45,9 @@ def lasting_workspace_bytes(device: torch.device) -> int:
     """
     if hasattr(torch._C, "_cuda_getCublasWorkspaceSize"):
         with torch.cuda.device(device):
-            sizes = (
-                torch._C._cuda_getCublasWorkspaceSize(),
-                torch._C._cuda_getCublasLtWorkspaceSize(),
-            )
-        return 2 * sum(sizes)
+            blas = torch._C._cuda_getCublasWorkspaceSize()
+            blas_lt = torch._C._cuda_getCublasLtWorkspaceSize()
+        return 2 * (blas + blas_lt)
     return 2 * (_LARGEST_WORKSPACE + 2**20)
 
 

@@ -1,4 +1,4 @@
-"""The functions that Dynamo has given up on, and runs eagerly."""
+"""Finds the functions that Dynamo has given up on, and runs eagerly."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch._dynamo import convert_frame, utils
 
 
 class Fallbacks:
-    """Dynamo's records are for the process, so these are all since this object was made."""
+    """A log of the functions that Dynamo has given up on, in the whole process, since it was made."""
 
     def __init__(self) -> None:
         self._since = time.time_ns() // 1000
@@ -19,17 +19,14 @@ class Fallbacks:
         self._reasons: dict[tuple[str, str], str] = {}
 
     def collect(self) -> list[tuple[str, str, str]]:
-        """Each function's name, source and reason. Dynamo keeps only its last few dozen records."""
+        """Returns each function's name, source and reason. Dynamo keeps only a few dozen records."""
         for record in utils.get_compilation_metrics():
             if record.fail_reason and record.co_name and (record.start_time_us or 0) >= self._since:
                 reason = record.fail_reason.strip().splitlines()[0]
-                if record.fail_user_frame_filename:
-                    reason += (
-                        f" ({record.fail_user_frame_filename}:{record.fail_user_frame_lineno})"
-                    )
-                self._reasons[record.co_name, f"{record.co_filename}:{record.co_firstlineno}"] = (
-                    reason
-                )
+                if filename := record.fail_user_frame_filename:
+                    reason += f" ({filename}:{record.fail_user_frame_lineno})"
+                source = f"{record.co_filename}:{record.co_firstlineno}"
+                self._reasons[record.co_name, source] = reason
         if _refused_recompiles() > self._refusals_before:
             self._note_recompile_limits()
         return [(*function, reason) for function, reason in self._reasons.items()]

@@ -1,4 +1,7 @@
-"""Before 2.13, FSDP2 leaves out its mixed-precision casts when a module runs during backward."""
+"""Makes the mixed-precision casts that FSDP2, before 2.13, leaves out of a replay during backward.
+
+See https://github.com/pytorch/pytorch/issues/159359.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def forgetful(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def casting(modules: Iterable[Any]) -> Iterator[None]:
-    """Make the casts for these `forgetful` modules."""
+    """Adds hooks that make the casts, to the modules that `forgetful` has picked out."""
     with contextlib.ExitStack() as hooks:
         for module in modules:
             policy = module._get_fsdp_state()._mp_policy

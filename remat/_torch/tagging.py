@@ -14,7 +14,7 @@ from remat._torch import SAC_IGNORED_OPS, TorchDispatchMode
 
 
 def tagging_contexts(policy: Callable[..., Any]) -> tuple[Any, Any]:
-    """The policy is asked once about each op, after it has run. 2.11 would ask before, and twice."""
+    """Returns contexts that ask the policy once, after each op. 2.11's would ask before, and twice."""
     if hasattr(stock.SelectiveCheckpointContext(is_recompute=False), "op_output"):
         return stock.create_selective_checkpoint_contexts(policy)
     forward, replay = stock.create_selective_checkpoint_contexts([])
@@ -22,7 +22,7 @@ def tagging_contexts(policy: Callable[..., Any]) -> tuple[Any, Any]:
 
 
 def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
-    """The node that stands for `tensor` in the graph that AOTAutograd is tracing, if it is."""
+    """Returns the node that stands for `tensor` in the graph that AOTAutograd is tracing, if any."""
     tracer = _tracer()
     if tracer is None:
         return None
@@ -34,9 +34,8 @@ def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
 
 
 def _tracer() -> Any:
-    return getattr(
-        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY), "tracer", None
-    )
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return getattr(mode, "tracer", None)
 
 
 class _AskingAfterwards(TorchDispatchMode):

@@ -21,7 +21,7 @@ _IMPURE = re.compile(
 
 
 def is_kernel_call(node: fx.Node) -> bool:
-    """Such a node returns a dict, with a new tensor for each argument that the kernel writes."""
+    """Returns whether a node is a functional kernel call, which yields a dict of what it writes."""
     return node.target is triton_kernel_wrapper_functional
 
 
@@ -55,7 +55,7 @@ def impurity(node: fx.Node) -> str | None:
 
 
 def _with_callees(kernel: Any, seen: set[int]) -> Iterator[Any]:
-    """Triton's own library is left out: its impure functions are known by their names."""
+    """Yields a kernel and its callees, but not Triton's own, whose impure ones are known by name."""
     if id(kernel) in seen or not hasattr(kernel, "src") or kernel.__module__.startswith("triton."):
         return
     seen.add(id(kernel))

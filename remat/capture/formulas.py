@@ -21,7 +21,7 @@ from remat._torch import TorchDispatchMode, aot, storage_id
 
 Index: TypeAlias = Sequence[sympy.Expr]
 Formula: TypeAlias = Callable[[Index], Any]
-"""From an element's index to its value: a sympy condition for a bool, and otherwise a number."""
+"""Maps an element's index to its value: a sympy condition for a bool, and otherwise a number."""
 
 # No score can make up for adding this, or the least number of a narrower dtype.
 _MASKED = -1e30
@@ -30,14 +30,14 @@ _EXACT = (torch.bool, torch.int32, torch.int64)
 
 
 class Pattern(Enum):
-    """Which keys a mask lets each query see."""
+    """The set of keys that a mask lets each query see."""
 
     ALL = auto()
     CAUSAL = auto()
 
 
 class _UnknownError(Exception):
-    """An element's value cannot be told."""
+    """Raised when an element's value cannot be worked out."""
 
 
 class Formulas(TorchDispatchMode):
@@ -105,7 +105,7 @@ class _Operand:
 
 
 def _is_seen(value: Any, dtype: torch.dtype) -> Boolean:
-    """A float mask has to hold either nothing, or so much that the key's weight is zero."""
+    """Returns the condition that a key is visible. A float mask must add 0, or zero the key's weight."""
     if dtype is torch.bool:
         return value
     if isinstance(value, sympy.Piecewise):
@@ -148,11 +148,9 @@ def _stored(value: Any, out: _Operand) -> Any:
     if isinstance(value, sympy.Piecewise):
         return sympy.Piecewise(*((_stored(each, out), when) for each, when in value.args))
     if value.is_Number:
+        plain = int(value) if value.is_Integer else float(value)
         with aot.outside_tracing():
-            held = torch.tensor(
-                int(value) if value.is_Integer else float(value), dtype=torch.float64
-            )
-            number = held.to(out.dtype).item()
+            number = torch.tensor(plain, dtype=torch.float64).to(out.dtype).item()
         return sympy.sympify(int(number) if float(number).is_integer() else number)
     if out.dtype not in _EXACT or not value.is_integer:
         raise _UnknownError
@@ -169,7 +167,7 @@ def _number(value: Any) -> Any:
 
 
 def _compare(relation: Any, left: Any, right: Any) -> Boolean:
-    """Gathers all terms on one side, where equal ones cancel."""
+    """Builds a comparison with all terms on one side, where equal ones cancel."""
     difference = sympy.piecewise_fold(_number(left) - _number(right))
     if not isinstance(difference, sympy.Piecewise):
         return relation(difference.expand(), 0)
@@ -193,7 +191,7 @@ def _moved(at: Index, dim: int, position: Any) -> Index:
 
 
 Rule: TypeAlias = Callable[[Index, _Operand, dict[str, Any]], Any]
-"""From an index into an op's result, that result, and the op's arguments by name, to the value there."""
+"""Gives an element of an op's result, from its index, that result and the op's arguments by name."""
 
 
 def _elementwise(function: Callable[..., Any], *names: str) -> Rule:
@@ -222,7 +220,7 @@ def _arange(at: Index, out: _Operand, given: dict[str, Any]) -> Any:
 
 
 def _reshape(at: Index, out: _Operand, given: dict[str, Any]) -> Any:
-    """Only dimensions of size one may come and go."""
+    """Follows a reshape that only adds or drops dimensions of size one."""
     source = given["self"]
     if "dtype" in given or [n for n in source.shape if n != 1] != [n for n in out.shape if n != 1]:
         raise _UnknownError
@@ -261,7 +259,7 @@ def _select(at: Index, out: _Operand, given: dict[str, Any]) -> Any:
 
 
 def _index(at: Index, out: _Operand, given: dict[str, Any]) -> Any:
-    """Every dimension has to be indexed by a tensor of positions."""
+    """Follows advanced indexing, if every dimension is indexed by a tensor of positions."""
     source, indices = given["self"], given["indices"]
     if len(indices) != len(source.shape) or not all(i and i.dtype in _EXACT[1:] for i in indices):
         raise _UnknownError
@@ -270,13 +268,10 @@ def _index(at: Index, out: _Operand, given: dict[str, Any]) -> Any:
 
 
 def _cat(at: Index, out: _Operand, given: dict[str, Any]) -> Any:
-    """The first of two parts has to be one element that continues the second's formula backwards."""
+    """Follows a `cat` of two parts, if the first is one element that extends the second's formula."""
     parts, dim = given["tensors"], given["dim"]
-    if (
-        len(parts) != 2
-        or any(len(part.shape) != len(at) for part in parts)
-        or parts[0].shape[dim] != 1
-    ):
+    is_pair = len(parts) == 2 and all(len(part.shape) == len(at) for part in parts)
+    if not is_pair or parts[0].shape[dim] != 1:
         raise _UnknownError
     first, second = parts
     if first(_moved(at, dim, sympy.S.Zero)) != second(_moved(at, dim, sympy.S.NegativeOne)):
@@ -285,7 +280,7 @@ def _cat(at: Index, out: _Operand, given: dict[str, Any]) -> Any:
 
 
 def _cumsum(at: Index, out: _Operand, given: dict[str, Any]) -> Any:
-    """The terms have to be equal."""
+    """Follows a cumulative sum whose terms are all equal."""
     position = sympy.Dummy(integer=True, nonnegative=True)
     term = _number(given["self"](_moved(at, given["dim"], position)))
     if position in term.free_symbols:

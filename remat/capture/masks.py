@@ -23,8 +23,8 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 def drop_causal_masks(gm: fx.GraphModule, *, keeps_draws: bool) -> None:
     """Rewrites a graph of Dynamo's in place. The ops that built a dropped mask become dead code.
 
-    If it `keeps_draws`, attention with dropout stays on the kernel that eager code would have run, since
-    each kernel draws other numbers.
+    With `keeps_draws`, attention with dropout stays on the kernel that eager code would have run, since
+    each kernel draws different random numbers.
     """
     calls = [node for node in gm.graph.nodes if node.target is F.scaled_dot_product_attention]
     calls = [call for call in calls if type(dynamo.example_of(call)) is dynamo.FakeTensor]
@@ -47,7 +47,7 @@ def drop_causal_masks(gm: fx.GraphModule, *, keeps_draws: bool) -> None:
 
 
 def _attention_without_flash(**arguments: Any) -> torch.Tensor:
-    """Of a GPU's kernels, only flash attention takes no mask."""
+    """Runs attention as if it had a mask: flash is the only GPU kernel that a mask rules out."""
     was_enabled = torch.backends.cuda.flash_sdp_enabled()
     torch.backends.cuda.enable_flash_sdp(False)
     try:
@@ -61,7 +61,7 @@ def _arguments(call: fx.Node) -> dict[str, Any]:
 
 
 def _adds_no_dimension(call: fx.Node) -> bool:
-    """A mask with a larger batch than the queries' would be broadcast into the result."""
+    """Returns whether the result has the queries' batch. A mask with a larger one would broadcast it."""
     query, result = dynamo.example_of(_arguments(call)["query"]), dynamo.example_of(call)
     return repr(query.shape[:-1]) == repr(result.shape[:-1])
 
@@ -71,12 +71,10 @@ def _made_from_sizes(graph: fx.Graph) -> set[fx.Node]:
     sized: set[fx.Node] = set()
     for node in graph.nodes:
         is_call = node.op in ("call_function", "call_method")
-        reads = node.all_input_nodes[
-            node.op == "call_method" and str(node.target).startswith("new_") :
-        ]
-        if isinstance(dynamo.example_of(node), torch.SymInt) or (
-            is_call and sized.issuperset(reads)
-        ):
+        is_factory = node.op == "call_method" and str(node.target).startswith("new_")
+        reads = node.all_input_nodes[1:] if is_factory else node.all_input_nodes
+        is_size = isinstance(dynamo.example_of(node), torch.SymInt)
+        if is_size or (is_call and sized.issuperset(reads)):
             sized.add(node)
     return sized
 

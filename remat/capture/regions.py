@@ -1,6 +1,6 @@
 """Dissolves the checkpointed regions of a Dynamo graph, noting which nodes were in them.
 
-One flat graph lets each op be put to its policy once, and lets the planner see the whole step.
+One flat graph lets each op be put to its policy once, and lets the planner see the whole graph.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ _NESTED_COMPILE = torch.ops.higher_order.invoke_subgraph
 
 @dataclass(frozen=True)
 class Region:
+    """One call of `checkpoint` in a Dynamo graph, with the policy that it was given."""
+
     number: int
     policy: Policy | None
     depth: int  # of the module stack at its call
@@ -29,7 +31,7 @@ class Region:
 
 
 def dissolve_regions(gm: fx.GraphModule) -> dict[fx.Node, tuple[Region, ...]]:
-    """Inline each region in place. Returns the regions around each node, outermost first."""
+    """Inlines each region in place. Returns the regions around each node, outermost first."""
     regions: dict[fx.Node, tuple[Region, ...]] = {}
     numbers = itertools.count()
     pending = list(reversed(gm.graph.nodes))
@@ -42,13 +44,13 @@ def dissolve_regions(gm: fx.GraphModule) -> dict[fx.Node, tuple[Region, ...]]:
         around, operands = regions.get(node, ()), node.args[2:]
         if node.target is _CHECKPOINT:
             context_fn = dynamo.context_fn_of(body)
-            selection = context_fn and context_fn()[0]
-            policy = getattr(selection, "policy_fn", None)
-            folder = getattr(selection, "folder", None)
+            mode = context_fn and context_fn()[0]
+            policy = getattr(mode, "policy_fn", None)
+            folder = getattr(mode, "folder", None)
             if context_fn and policy is None and folder is None:
                 continue  # contexts that are not a policy stay with PyTorch, whose tags are honoured
             depth = len(node.meta.get("nn_module_stack") or ())
-            owner_type = getattr(selection, "owner_type", None)
+            owner_type = getattr(mode, "owner_type", None)
             region = Region(next(numbers), policy, depth, owner_type, folder)
             around, operands = (*around, region), node.args[1:]
         copies = _inline(gm, node, body, operands)
@@ -85,7 +87,7 @@ def _inline(
 
 
 def _drop_unused_bodies(gm: fx.GraphModule) -> None:
-    """A body with a policy attached would keep the graph out of PyTorch's cache."""
+    """Deletes the inlined bodies. One with a policy attached keeps the graph out of PyTorch's cache."""
     used = {node.target for node in gm.graph.find_nodes(op="get_attr")}
     for name, _ in list(gm.named_children()):
         if name.startswith(("wrap_body", "subgraph", "tag_activation")) and name not in used:

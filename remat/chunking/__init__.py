@@ -1,1 +1,1 @@
-"""Runs stretches of a graph a slice at a time, so that their widest tensors never exist whole."""
+"""Runs parts of a graph a slice at a time, so that their widest tensors never exist whole."""

@@ -1,4 +1,4 @@
-"""The axis that a loop runs along, as it lies in each tensor."""
+"""Describes where the axis that a loop runs along lies in each tensor."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ LENGTH, FIRST, LAST = sympy.symbols("slice_length slice_is_first slice_is_last",
 
 @dataclass(frozen=True)
 class Axis:
-    """Dimension `dim` is `outer` x the axis x `inner`, as `batch * tokens` holds the tokens.
+    """A loop's axis in one tensor: dimension `dim` is `outer` x the axis x `inner`.
 
-    The tensor may lack some positions at either end of the axis, as shifted logits do.
+    The tokens are such a factor of a dimension of size `batch * tokens`. The tensor may lack `skip`
+    positions at the start of the axis and `trim` at its end, as shifted logits do.
     """
 
     dim: int
@@ -34,7 +35,7 @@ class Axis:
 
     @property
     def extent(self) -> Size:
-        """How many positions of one slice the tensor has."""
+        """The number of positions of one slice that the tensor has."""
         return LENGTH - self.skip * FIRST - self.trim * LAST
 
     def length_in(self, shape: Shape) -> Size | None:
@@ -45,14 +46,14 @@ class Axis:
         return *shape[: self.dim], self.outer * self.extent * self.inner, *shape[self.dim + 1 :]
 
     def unfolded(self, shape: Shape) -> Shape:
-        """The shape of a view of one slice, which cannot merge `outer` with the axis."""
+        """Returns the shape of a view of one slice. A view cannot merge `outer` with the axis."""
         if self.outer == 1:
             return self.sliced(shape)
         return *shape[: self.dim], self.outer, self.extent * self.inner, *shape[self.dim + 1 :]
 
 
 def quotient(size: Any, factor: Any) -> Any:
-    """None unless the division is exact for every value of the symbols."""
+    """Returns `size / factor`, or None unless that is exact for every value of the symbols."""
     if isinstance(size, int) and isinstance(factor, int):
         return size // factor if factor and not size % factor else None
     ratio = sympy.cancel(sympy.sympify(size) / factor)
@@ -62,20 +63,20 @@ def quotient(size: Any, factor: Any) -> Any:
 
 
 def difference(first: Any, second: Any) -> int | None:
-    """None unless it is a constant."""
+    """Returns `first - second`, or None unless that is a constant."""
     gap = first - second
     gap = gap if isinstance(gap, int) else sympy.expand(gap)
     return int(gap) if isinstance(gap, int) or gap.is_number else None
 
 
 def shape_of(value: Any) -> Shape:
-    """Of a tensor or its node. An absent result has none."""
+    """Returns the shape of a tensor or of its node, or `()` for a result that is absent."""
     tensor = value.meta["val"] if isinstance(value, fx.Node) else value
     return tuple(map(aot.expression, tensor.shape)) if isinstance(tensor, torch.Tensor) else ()
 
 
 def operands_of(op: fx.Node) -> list[fx.Node]:
-    """An op's tensor arguments, in order and with repeats."""
+    """Returns an op's tensor arguments, in order and with duplicates."""
     found: list[fx.Node] = []
     fx.node.map_arg((op.args, op.kwargs), found.append)
     return [arg for arg in found if isinstance(arg.meta.get("val"), torch.Tensor)]

@@ -1,4 +1,4 @@
-"""Which runs there are to slice, widest first, and along which axis."""
+"""Chooses the chunk regions of a joint graph, widest first, and the axis to slice each along."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ from remat.graph.joint import JointGraph
 from remat.plan.problem import Ban
 from remat.policy.answers import CheckpointPolicy
 
-_MAX_FORMS, _MAX_WIDTHS = 4, 8
+_MAX_CANDIDATES, _MAX_WIDTHS = 4, 8
 _NEIGHBOURS = 64  # wide tensors around a seed whose shapes suggest axes
 _FINE_ENOUGH = 64  # slices
-_MAX_RUNS, _MAX_FLOPS = 4, 1.7  # times those of the run unsliced
+_MAX_OPS, _MAX_FLOPS = 4, 1.7  # as multiples of the unsliced region's
 
 
 def chunked_graphs(
     joint: JointGraph, loop_op: OpOverload, least_bytes: int
 ) -> Iterator[GraphRewriter]:
-    """The step with its widest tensors sliced, then with the next widest as well, and so on."""
+    """Yields the joint graph with its widest tensors sliced, then the next widest too, and so on."""
     rewriter, made = GraphRewriter(joint), 0
     widths = {nodes.numel(seed) for seed in _seeds(joint) if nodes.nbytes(seed) >= least_bytes}
     for width in sorted(widths, reverse=True)[:_MAX_WIDTHS]:
@@ -41,12 +41,12 @@ def chunked_graphs(
         if found:
             yield rewriter
             made += 1
-        if made == _MAX_FORMS:
+        if made == _MAX_CANDIDATES:
             return
 
 
 def can_slice(joint: JointGraph, width: int) -> bool:
-    """Whether some tensor of this many elements could be kept from existing whole."""
+    """Returns whether some tensor of this many elements could be kept from existing whole."""
     return next(_regions(GraphRewriter(joint), width), None) is not None
 
 
@@ -61,7 +61,7 @@ def _seeds(joint: JointGraph) -> list[fx.Node]:
 
 
 def _regions(rewriter: GraphRewriter, width: int) -> Iterator[ChunkRegion]:
-    """The caller may rewrite each before it takes the next."""
+    """Yields the best chunk region around each tensor of this width. The caller may rewrite each."""
     if not any(nodes.numel(seed) == width for seed in _seeds(rewriter.joint)):
         return
     decompose(rewriter, width // 2)
@@ -85,29 +85,28 @@ class _Option:
     length: int
 
     def hides(self, width: int) -> bool:
-        """Whether it spares a widest tensor, and can do as the policy demands."""
+        """Returns whether it keeps a widest tensor from existing whole, and obeys the policy."""
         whole = {tensor for group in self.groups for tensor in group.results}
         made = {t for op in self.region.mappings if not is_free(op) for t in results_of(op)}
         spares = any(nodes.numel(tensor) >= width for tensor in made - whole)
         return spares and self._is_frugal() and all(map(self._obeys, self.groups))
 
     def _is_frugal(self) -> bool:
-        """Where a residual stream is wide, each layer's loop would compute all layers before it."""
+        """Limits recomputing: on a wide residual stream, each loop would redo all earlier layers."""
         ops = [op for group in self.groups for op in group.ops]
-        repeats_little = len(ops) <= _MAX_RUNS * len(set(ops))
+        repeats_little = len(ops) <= _MAX_OPS * len(set(ops))
         return repeats_little and sum(map(flops, ops)) <= _MAX_FLOPS * sum(map(flops, set(ops)))
 
     def _obeys(self, group: LoopGroup) -> bool:
         joint = self.region.rewriter.joint
         answers = (joint.annotations[tensor].answer for tensor in group.results)
         runs_once = any(joint.recompute_ban(op) is Ban.HARD for op in group.ops)
-        has_length = any(axis for _, axis in group.operands) or any(
-            map(self.region.axis_of, group.results)
-        )
+        axes = [axis for _, axis in group.operands]
+        has_length = any(axes) or any(map(self.region.axis_of, group.results))
         return has_length and not (runs_once and CheckpointPolicy.MUST_RECOMPUTE in answers)
 
     def rank(self, seed_bytes: int) -> tuple[int, int, int]:
-        """By rough memory, then by loops, then by the bytes that each slice moves again."""
+        """Returns a sort key: rough memory, then loops, then the bytes that each slice moves again."""
         taken = {nodes.base_of(tensor) for group in self.groups for tensor, _ in group.operands}
         results = {tensor for group in self.groups for tensor in group.results}
         whole = sum(nodes.nbytes(node) for node in taken | results if node.op != "placeholder")
@@ -119,15 +118,14 @@ class _Option:
 
 
 def _options(rewriter: GraphRewriter, seed: fx.Node) -> Iterator[_Option]:
-    """A tensor of just half the size counts as wide in one try and not in the other, as a gate may."""
+    """Yields each way to slice around `seed`, with and without half-size tensors such as a gate."""
     half = nodes.numel(seed) // 2
     around = _wide_around(seed, half)
     has_halves = any(nodes.numel(tensor) == half for tensor in around)
     for width in (half + 1, half) if has_halves else (half + 1,):
         regions: list[ChunkRegion] = []
-        for tensor in {
-            shape_of(t): t for t in reversed(around) if nodes.numel(t) >= width
-        }.values():
+        by_shape = {shape_of(t): t for t in reversed(around) if nodes.numel(t) >= width}
+        for tensor in by_shape.values():
             for dim, size in enumerate(tensor.meta["val"].shape):
                 length, axis = aot.size_hint(size), Axis(dim)
                 if length < 2 or any(region.axis_of(tensor) == axis for region in regions):
@@ -142,9 +140,8 @@ def _wide_around(seed: fx.Node, width: int) -> list[fx.Node]:
     for tensor in found:
         made = (t for user in tensor.users if user.op != "output" for t in results_of(user))
         for other in (*operands_of(op_of(tensor)), *made):
-            is_made = other.op == "call_function" and isinstance(
-                other.meta.get("val"), torch.Tensor
-            )
+            value = other.meta.get("val")
+            is_made = other.op == "call_function" and isinstance(value, torch.Tensor)
             is_new = other not in found and len(found) < _NEIGHBOURS
             if is_made and is_new and nodes.numel(other) >= width:
                 found.append(other)

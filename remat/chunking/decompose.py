@@ -48,21 +48,18 @@ _PER_ROW = {aten.index.Tensor: _pick, aten.index_put.default: _put}
 
 
 def decompose(rewriter: GraphRewriter, width: int) -> None:
-    """Of the ops that read a tensor of at least `width` elements."""
+    """Decomposes the losses, means and lookups that read a tensor of at least `width` elements."""
     for node in list(rewriter.graph.nodes):
         is_lookup = node.target in _PER_ROW and _takes_one_per_row(node)
         function = _PER_ROW[node.target] if is_lookup else _PIECES.get(node.target)
-        if (
-            function
-            and max(map(nodes.numel, operands_of(node))) >= width
-            and rewriter.may_slice(node)
-        ):
+        is_wide = function and max(map(nodes.numel, operands_of(node))) >= width
+        if is_wide and rewriter.may_slice(node):
             _replace(rewriter, node, function)
     rewriter.detach_sizes()
 
 
 def _takes_one_per_row(node: fx.Node) -> bool:
-    """As in `x[torch.arange(len(x)), columns]`."""
+    """Returns whether an op indexes one element of each row, as `x[arange(len(x)), columns]` does."""
     table, indices = shape_of(node.args[0]), aot.argument(node, "indices")
     if len(table) != 2 or [shape_of(index) for index in indices] != [table[:1]] * 2:
         return False
@@ -72,7 +69,7 @@ def _takes_one_per_row(node: fx.Node) -> bool:
 
 
 def _replace(rewriter: GraphRewriter, node: fx.Node, function: Any) -> None:
-    inputs = node.all_input_nodes
+    joint, inputs = rewriter.joint, node.all_input_nodes
 
     def run(*values: Any) -> Any:
         given = dict(zip(inputs, values, strict=True))
@@ -92,9 +89,7 @@ def _replace(rewriter: GraphRewriter, node: fx.Node, function: Any) -> None:
     added = [copy for copy in copies.values() if copy not in inputs]
     for copy in added:
         copy.meta["stack_trace"] = node.meta.get("stack_trace")
-        rewriter.adopt(
-            copy, rewriter.joint.annotations[node], backward=node not in rewriter.joint.forward
-        )
+        rewriter.adopt(copy, joint.annotations[node], backward=node not in joint.forward)
     for result in results_of(node):
         result.replace_all_uses_with(made[index_of(result)])
     rewriter.erase_unused([*added, node])

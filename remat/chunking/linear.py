@@ -1,4 +1,4 @@
-"""Takes a run's gradients during forward, where they are a scalar tangent times something known then."""
+"""Computes a chunk region's gradients in forward, if they are linear in one scalar tangent."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 def take_gradients_early(region: ChunkRegion) -> bool:
-    """Move the run's backward to the end of forward, with a tangent of one, if that gives the same.
+    """Moves the region's backward to the end of forward, with a tangent of one, if that is exact.
 
     Backward then only scales the results. Returns whether it was done.
     """
@@ -33,9 +33,8 @@ def take_gradients_early(region: ChunkRegion) -> bool:
     if any(map(rewriter.keeps_its_turn, ops)) or not all(_is_linear(n, scaled) for n in scaled):
         return False
 
-    boundary = next(
-        n for n in rewriter.graph.nodes if n not in joint.forward and n.op != "placeholder"
-    )
+    calls = (node for node in rewriter.graph.nodes if node.op != "placeholder")
+    boundary = next(node for node in calls if node not in joint.forward)
     with rewriter.graph.inserting_before(boundary):
         value = tangent.meta["val"]
         like = {"dtype": value.dtype, "device": value.device}
@@ -56,7 +55,10 @@ def take_gradients_early(region: ChunkRegion) -> bool:
 
 
 def _ancestors_in_backward(region: ChunkRegion) -> set[fx.Node]:
-    """Empty if they include heavy work outside the run, as they do for any but the last."""
+    """Returns the backward nodes that the region's results need.
+
+    The set is empty if they include heavy work outside the region, as for any region but the last.
+    """
     forward = region.rewriter.joint.forward
     found: set[fx.Node] = set()
     pending = list(region.escaping())
@@ -73,16 +75,14 @@ def _ancestors_in_backward(region: ChunkRegion) -> set[fx.Node]:
 
 def _scale(region: ChunkRegion, node: fx.Node, tangent: fx.Node, moved: set[fx.Node]) -> None:
     rewriter = region.rewriter
+    mul, annotation = aten.mul.Tensor, rewriter.joint.annotations[node]
     with rewriter.graph.inserting_after(node):
-        annotation = rewriter.joint.annotations[node]
-        product = rewriter.call(
-            aten.mul.Tensor, node, tangent, annotation=annotation, backward=True
-        )
+        product = rewriter.call(mul, node, tangent, annotation=annotation, backward=True)
     node.replace_all_uses_with(product, lambda user: user not in moved and user is not product)
 
 
 def _is_linear(node: fx.Node, scaled: set[fx.Node]) -> bool:
-    """In the tangent. float16 never counts, since its gradients may underflow unless they are scaled."""
+    """Returns whether a node is linear in the tangent. float16 is not, as it may underflow unscaled."""
     dtypes = {tensor.dtype for tensor in nodes.tensors(node)}
     if not dtypes <= {torch.bfloat16, torch.float32, torch.float64}:
         return False

@@ -1,4 +1,4 @@
-"""Finds the run of ops around a wide tensor, and divides it into loops.
+"""Finds the chunk region of ops around a wide tensor, and divides it into loop groups.
 
 A wide tensor is never stored. Each loop that needs it computes its slices again, from narrow ones.
 """
@@ -34,13 +34,13 @@ def results_of(op: fx.Node) -> list[fx.Node]:
 
 
 def is_free(op: fx.Node) -> bool:
-    """A view or a constant, which is copied into each loop that reads it."""
+    """Returns whether an op is a view or a constant, which is copied into each loop that reads it."""
     return nodes.is_view(op) or has(op.target, Trait.FILL)
 
 
 @dataclass
 class LoopGroup:
-    """The ops of one loop."""
+    """The ops of a chunk region that run together in one loop."""
 
     backward: bool
     level: int  # how many loops of its pass come before it
@@ -68,12 +68,8 @@ class ChunkRegion:
 
     @property
     def _axes(self) -> list[Axis]:
-        return [
-            axis
-            for mapping in self.mappings.values()
-            for axis in mapping.operands + mapping.results
-            if axis
-        ]
+        sides = (mapping.operands + mapping.results for mapping in self.mappings.values())
+        return [axis for axes in sides for axis in axes if axis]
 
     @property
     def margin(self) -> int:
@@ -87,14 +83,14 @@ class ChunkRegion:
         return mapping.results[index_of(tensor)] if mapping else None
 
     def is_inner(self, tensor: fx.Node, wanted: Axis | None) -> bool:
-        """Whether a reader can take the tensor slice by slice, as it is made."""
+        """Returns whether a reader can take the tensor slice by slice, as it is made."""
         return wanted is not None and self.axis_of(tensor) == wanted
 
     def operands(self, op: fx.Node) -> Iterator[Operand]:
         return zip(operands_of(op), self.mappings[op].operands, strict=True)
 
     def span(self, *, backward: bool) -> list[fx.Node]:
-        """All nodes of a pass from the run's first op to its last."""
+        """Returns all nodes of one pass from the region's first op to its last."""
         forward = self.rewriter.joint.forward
         ops = [op for op in self.mappings if not is_free(op) and (op not in forward) == backward]
         found = [min(ops)] if ops else []
@@ -104,12 +100,12 @@ class ChunkRegion:
         return found
 
     def escaping(self) -> dict[fx.Node, None]:
-        """The tensors that something reads whole."""
+        """Returns the region's tensors that something reads whole."""
         made = (tensor for op in self.mappings if not is_free(op) for tensor in results_of(op))
         return dict.fromkeys(filter(self._escapes, made))
 
     def groups(self) -> tuple[list[LoopGroup], dict[fx.Node, int]]:
-        """The loops, last first, and how many loops of its pass each node in a `span` has to follow."""
+        """Returns the loop groups, last first, and how many of its pass's each node must follow."""
         homes: dict[fx.Node, tuple[bool, int]] = {}
         follows: dict[fx.Node, int] = {}
         for backward in (False, True):
@@ -118,9 +114,8 @@ class ChunkRegion:
             self._start_at_zero()
             levels, own = self._levels(span)
             follows |= own
-            homes |= {
-                op: (backward, levels[op]) for op in span if op in self.mappings and not is_free(op)
-            }
+            looped = (op for op in span if op in self.mappings and not is_free(op))
+            homes |= {op: (backward, levels[op]) for op in looped}
         whole, groups = self.escaping() | self._compared(homes), []
         for home in sorted(set(homes.values()), reverse=True):
             if results := sorted(tensor for tensor in whole if homes[op_of(tensor)] == home):
@@ -129,17 +124,15 @@ class ChunkRegion:
         return groups, follows
 
     def _start_at_zero(self) -> None:
-        """Positions are counted from the seed's, and other tensors may have more at either end."""
+        """Renumbers positions, which began at the seed's. Other tensors may extend past its ends."""
         skip = min((axis.skip for axis in self._axes), default=0)
         trim = min((axis.trim for axis in self._axes), default=0)
 
         def shifted(axes: tuple[Axis | None, ...]) -> tuple[Axis | None, ...]:
             return tuple(a and replace(a, skip=a.skip - skip, trim=a.trim - trim) for a in axes)
 
-        self.mappings = {
-            op: AxisMapping(shifted(w.operands), shifted(w.results))
-            for op, w in self.mappings.items()
-        }
+        for op, mapping in self.mappings.items():
+            self.mappings[op] = AxisMapping(shifted(mapping.operands), shifted(mapping.results))
 
     def _admit(self, op: fx.Node, place: int, axis: Axis) -> None:
         if op in self.mappings or not self.rewriter.may_slice(op):
@@ -158,7 +151,7 @@ class ChunkRegion:
                     self._admit_readers(view)
 
     def _admit_between(self, span: list[fx.Node]) -> None:
-        """Narrow ops that lead from the run back into it, like a softmax's logarithm."""
+        """Adds the narrow ops that lead from the region back into it, like a softmax's logarithm."""
         leads_in: set[fx.Node] = set()
         for node in reversed(span):
             if node in self.mappings or node in leads_in:
@@ -177,9 +170,9 @@ class ChunkRegion:
         )
 
     def _compared(self, homes: dict[fx.Node, tuple[bool, int]]) -> dict[fx.Node, None]:
-        """What a later loop tests for equality, as `amax`'s backward does to find the maximum.
+        """Returns what a later loop tests for equality, as `amax`'s backward does.
 
-        Other slices may round differently, so it cannot be computed again.
+        Such a tensor cannot be recomputed, since slices of another length may round differently.
         """
         tests = (op for op in homes if name_of(op) in ("eq", "ne") and len(operands_of(op)) == 2)
         return {
@@ -191,7 +184,7 @@ class ChunkRegion:
         }
 
     def _levels(self, span: list[fx.Node]) -> tuple[dict[fx.Node, int], dict[fx.Node, int]]:
-        """The first loop that can compute each op, and the number after which each node is whole."""
+        """Returns the first loop that can compute each op, and the loops before each node is whole."""
         levels: dict[fx.Node, int] = {}
         follows: dict[fx.Node, int] = {}
         in_order = 0
@@ -214,7 +207,7 @@ class ChunkRegion:
     def _fill(
         self, group: LoopGroup, homes: dict[fx.Node, tuple[bool, int]], whole: dict[fx.Node, None]
     ) -> None:
-        """Gather what the stage's results need. What it takes from earlier stages becomes `whole`."""
+        """Gathers a group's ops and operands. What it takes from earlier groups joins `whole`."""
 
         def belongs(tensor: fx.Node) -> bool:
             op = op_of(tensor)

@@ -1,4 +1,4 @@
-"""A copy of a step that slicing may rewrite."""
+"""Edits a copy of a joint graph, keeping its passes and annotations up to date."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 
 class GraphRewriter:
-    """All of its forward comes before all of its backward."""
+    """A copy of a joint graph that slicing may rewrite. All of forward comes before all of backward."""
 
     def __init__(self, joint: JointGraph) -> None:
         self.joint = joint.copy()
@@ -43,7 +43,7 @@ class GraphRewriter:
     def call(
         self, op: Any, *args: Any, annotation: Annotation, backward: bool, **kwargs: Any
     ) -> fx.Node:
-        """A new node at the insertion point."""
+        """Adds a node that calls `op`, at the graph's insertion point."""
         with self.fake_mode_scope():
             node = call(self.graph, op, *args, **kwargs)
         self.adopt(node, annotation, backward=backward)
@@ -66,7 +66,7 @@ class GraphRewriter:
                     self.joint.needs_tangent.discard(each)
 
     def detach_sizes(self) -> None:
-        """Compute each size from the graph's symbols, so that no tensor is needed for its size alone."""
+        """Computes each size from the graph's symbols, so that no tensor is kept just for its size."""
         readers = (aten.sym_size.int, aten.sym_numel.default)
         for node in [node for node in self.graph.nodes if node.target in readers]:
             if self._is_known(node.meta["val"]):
@@ -79,7 +79,7 @@ class GraphRewriter:
                 self.erase_unused([node])
 
     def keeps_its_turn(self, node: fx.Node) -> bool:
-        """Whether the node must keep its order with others like it."""
+        """Returns whether a node must keep its order, as effects and random draws must."""
         if node.op != "call_function" or nodes.is_view(node) or nodes.is_part(node):
             return False
         pinned = aot.must_be_in_backward(node) or nodes.has_effect(node)
@@ -87,16 +87,17 @@ class GraphRewriter:
         return pinned or nodes.needs_rng_replay(node) or not self._mutated.isdisjoint(reads)
 
     def may_slice(self, op: fx.Node) -> bool:
-        """What thresholds Inductor's random numbers stays with them, as the smaller to keep whole."""
+        """Returns whether an op may run in a loop."""
         if op.op != "call_function" or self.keeps_its_turn(op):
             return False
+        # A dropout mask is smaller than Inductor's random numbers, so it is what stays whole.
         if any(ops.has(arg.target, Trait.SEEDED) for arg in op.all_input_nodes):
             return False
         values = tree_leaves([node.meta.get("val") for node in (op, *op.all_input_nodes)])
         return all(value is None or self._is_known(value) for value in values)
 
     def _is_known(self, value: Any) -> bool:
-        """Whether it is a size that the graph's inputs give, or a plain tensor of such sizes."""
+        """Returns whether a value is a size that the inputs give, or a plain tensor of such sizes."""
         if isinstance(value, torch.Tensor):
             plain = value.layout is torch.strided and not value.is_conj()
             return plain and all(map(self._is_known, (*value.shape, *value.stride())))

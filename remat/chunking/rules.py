@@ -1,4 +1,4 @@
-"""Along which axes each op is independent, and which it sums over.
+"""Says along which axes each op is independent, and which it sums over.
 
 A rule labels the dimensions of an op's operands and then of its results, as einsum does. The op can be
 sliced along any label. An operand without that label is read whole by every slice, and a result without
@@ -40,7 +40,7 @@ _WINDOWS = {"slice": 1, "slice_scatter": 1, "slice_backward": 0}
 
 @dataclass(frozen=True)
 class AxisMapping:
-    """How to slice an op. An operand with no axis is read whole, and a result with none is summed."""
+    """The axis in each of an op's tensors. With none, an operand is read whole and a result summed."""
 
     operands: tuple[Axis | None, ...]
     results: tuple[Axis | None, ...]
@@ -52,7 +52,7 @@ def name_of(op: fx.Node) -> str:
 
 
 def map_axis(op: fx.Node, place: int, axis: Axis) -> AxisMapping | None:
-    """How to slice `op`, given the axis of one of its operands and results, numbered in that order."""
+    """Returns how to slice `op`, given the axis of its tensor at `place` (operands, then results)."""
     name, operands = name_of(op), operands_of(op)
     if not name or nodes.is_random(op) or nodes.has_effect(op):
         return None
@@ -67,15 +67,14 @@ def map_axis(op: fx.Node, place: int, axis: Axis) -> AxisMapping | None:
 
 
 def sliced_arguments(op: fx.Node, mapping: AxisMapping) -> dict[str, Any]:
-    """The arguments that are different for one slice, by name. Every reshape takes a `size`."""
+    """Returns the arguments that differ for one slice, by name. Every reshape takes a `size`."""
     name, axis = name_of(op), mapping.results[0]
+    changed: dict[str, Any] = {}
     if name in _WINDOWS and axis and axis.dim == aot.argument(op, "dim") % len(shape_of(op)):
         axes: list[Any] = [*mapping.operands, axis]
         part = axes.pop(_WINDOWS[name])
         start = (part.skip - axes[0].skip) * FIRST
         changed = {"start": start, "end": start + part.extent}
-    else:
-        changed = {}
     if name.startswith("native_group_norm") and mapping.operands[0]:
         changed["N"] = mapping.operands[0].sliced(shape_of(operands_of(op)[0]))[0]
     for argument in ("size", "input_sizes", "input_size"):
@@ -97,7 +96,7 @@ def _labelled(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[
 
 
 def _reshaped(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[Axis | None] | None:
-    """The axis goes through if it comes to lie within one dimension."""
+    """Maps the axis through a reshape, which works if it comes to lie within one dimension."""
     if op.target is torch.ops.aten.view.dtype:
         return None
     known, other = shapes[place], shapes[1 - place]
@@ -113,7 +112,7 @@ def _reshaped(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[
 
 
 def _windowed(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[Axis | None] | None:
-    """Taking or filling all of the axis but a few positions, as in `logits[:, :-1]`."""
+    """Maps an op that takes or fills all of the axis but a few positions, as `logits[:, :-1]` does."""
     window = _WINDOWS[name_of(op)]
     start = aot.argument(op, "start") or 0
     margin = difference(shapes[1 - window][axis.dim], shapes[window][axis.dim])
@@ -131,7 +130,7 @@ def _broadcast(shape: Shape, labels: Labels) -> Labels:
 
 
 def _dims(op: fx.Node, rank: int) -> set[int]:
-    """The dimensions that an op works along. None named means all."""
+    """Returns the dimensions that an op works along, which is all of them if it names none."""
     named = next((d for d in (aot.argument(op, n) for n in ("dim", "dims")) if d is not None), ())
     named = [named] if isinstance(named, int) else named
     return {dim % max(rank, 1) for dim in named} or set(range(rank))
@@ -190,7 +189,7 @@ def _product(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
 
 
 def _product_and_bias(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
-    """Slices of the inner dimension would each add the bias."""
+    """Labels a matmul with a bias. Its inner dimension stays whole, or each slice would add the bias."""
     batch = "b" * (len(shapes[-1]) - 2)
     result = f"{batch}ij"
     return [_broadcast(shapes[0], result), [*batch, "i", None], [*batch, None, "j"], result]
@@ -222,7 +221,7 @@ def _pool(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
 
 
 def _attention(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
-    """By sample or by head. Only the mask, which is the last operand, may be broadcast."""
+    """Labels attention by sample and by head. Only the mask, the last operand, may be broadcast."""
     labels: list[Labels] = [["sample", "head", None, None][: len(shape)] for shape in shapes]
     if aot.argument(op, "attn_mask") is not None:
         mask = len(operands_of(op)) - 1

@@ -1,4 +1,4 @@
-"""Symbolic sizes as nodes of a graph."""
+"""Turns symbolic sizes into nodes of a graph."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from remat._torch import aot
 
 
 def node_for(size: Any, symbols: Mapping[sympy.Symbol, fx.Node], graph: fx.Graph) -> fx.Node | int:
-    """Writes out the arithmetic at the graph's insertion point."""
+    """Returns a node that computes `size`, adding its arithmetic at the graph's insertion point."""
     if isinstance(size, int) or size.is_number:
         return int(size)
     tracer = fx.proxy.GraphAppendingTracer(graph)

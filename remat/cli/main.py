@@ -1,4 +1,4 @@
-"""Its arguments, its output and its exit status."""
+"""Parses the command's arguments, runs it, and gives its output and exit status."""
 
 from __future__ import annotations
 
@@ -115,9 +115,8 @@ def _device(text: str) -> torch.device:
     try:
         return torch.device(text)
     except RuntimeError as error:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a device, such as cpu or cuda"
-        ) from error
+        message = f"{text!r} is not a device, such as cpu or cuda"
+        raise argparse.ArgumentTypeError(message) from error
 
 
 def _writable(text: str) -> Path:

@@ -1,4 +1,4 @@
-"""From the command line's MODEL to a model on the meta device, and a batch for it."""
+"""Turns the command line's MODEL into a model on the meta device, and a batch for it."""
 
 from __future__ import annotations
 
@@ -24,21 +24,18 @@ class Workload(NamedTuple):
 
 def load(name: str, batch: int, seq: int, dtype: torch.dtype | None) -> Workload:
     is_function = re.fullmatch(r"[\w.]+:\w+", name) and not os.path.exists(name)
-    workload = (
-        _from_function(name, batch, seq) if is_function else _from_config(name, batch, seq, dtype)
-    )
+    if is_function:
+        model, args, kwargs = _from_function(name, batch, seq)
+    else:
+        model, args, kwargs = _from_config(name, batch, seq, dtype)
     if dtype is None:
-        return workload
+        return Workload(model, args, kwargs)
 
     def cast(value: Any) -> Any:
         return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
 
-    model, args, kwargs = workload
-    return Workload(
-        model.to(dtype) if is_function else model,
-        tuple(map(cast, args)),
-        {key: cast(value) for key, value in kwargs.items()},
-    )
+    model = model.to(dtype) if is_function else model
+    return Workload(model, tuple(map(cast, args)), {k: cast(v) for k, v in kwargs.items()})
 
 
 def _from_function(name: str, batch: int, seq: int) -> Workload:
@@ -53,9 +50,8 @@ def _from_function(name: str, batch: int, seq: int) -> Workload:
     except Exception as error:
         raise RematError(f"cannot build {name}: {type(error).__name__}: {error}") from error
     if not (isinstance(built, tuple) and len(built) in (2, 3) and isinstance(built[0], nn.Module)):
-        raise RematError(
-            f"{name} has to return (model, args), (model, kwargs) or (model, args, kwargs)"
-        )
+        shapes = "(model, args), (model, kwargs) or (model, args, kwargs)"
+        raise RematError(f"{name} has to return {shapes}")
     model, first, *rest = built
     if isinstance(first, dict):
         return Workload(model, (), first)

@@ -1,4 +1,4 @@
-"""How long a kernel takes, from its arithmetic and the bytes that it moves."""
+"""Estimates how long a kernel takes, from its arithmetic and the bytes that it moves."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Costs(Protocol):
     def seconds(
         self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, is_extern: bool
     ) -> float:
-        """Returns the time of one kernel, which is `is_extern` if it is a library's."""
+        """Returns the time of one kernel. An extern kernel is a library's, not generated code."""
 
 
 class Estimates:
@@ -37,7 +37,7 @@ class Estimates:
 
 
 def seconds(body: Sequence[fx.Node], reads: Sequence[fx.Node], rates: Rates) -> float:
-    """The time of a kernel that computes `body`, which ends in its root, from `reads`."""
+    """Returns the time of a kernel that reads `reads` and computes `body`, whose last node it stores."""
     computed = [node for node in body if node.op == "call_function" and not nodes.is_view(node)]
     extent = max((_extent(node) for node in computed), default=0)
     read = sum(min(nodes.nbytes(node), extent * _itemsize(node)) for node in reads)
@@ -48,9 +48,7 @@ def seconds(body: Sequence[fx.Node], reads: Sequence[fx.Node], rates: Rates) -> 
 def _compute_seconds(node: fx.Node, rates: Rates) -> float:
     op = node.target
     if count := flops(node):
-        operands = (
-            tensor for each in (*node.all_input_nodes, node) for tensor in nodes.tensors(each)
-        )
+        operands = (t for each in (*node.all_input_nodes, node) for t in nodes.tensors(each))
         return count / _flop_rates(node, rates).of(max(operands, key=_rank_as_operand).dtype)
     if bodies := nodes.subgraphs(node):
         inner = (n for body in bodies for n in body.nodes if isinstance(n.target, OpOverload))
@@ -63,7 +61,7 @@ def _compute_seconds(node: fx.Node, rates: Rates) -> float:
 
 
 def _rank_as_operand(tensor: torch.Tensor) -> int:
-    """A bias, a scale or an offset has fewer dimensions than the factors, whose dtype sets the speed."""
+    """Ranks a matmul's factors, whose dtype sets its speed, above a bias, a scale or an offset."""
     return min(tensor.dim(), 2)
 
 
@@ -75,7 +73,7 @@ def _flop_rates(node: fx.Node, rates: Rates) -> Flops:
 
 
 def _extent(node: fx.Node) -> int:
-    """The elements that an op goes over. One that picks from a table does not read all of it."""
+    """Returns how many elements an op goes over. A lookup does not read all of its table."""
     if ops.has(node.target, Trait.LOOKUP):
         return nodes.numel(node)
     return max(map(nodes.numel, (node, *node.all_input_nodes)))

@@ -47,7 +47,7 @@ def _registered(node: fx.Node) -> Any:
 
 
 def _on_meta(value: Any) -> Any:
-    """Formulas get plain sizes, so that they add no guard."""
+    """Replaces a traced value by one with plain sizes, so that a FLOP formula adds no guard."""
     if not isinstance(value, torch.Tensor):
         return aot.size_hint(value)
     with aot.outside_tracing():
@@ -55,19 +55,19 @@ def _on_meta(value: Any) -> Any:
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> int:
-    """PyTorch has no formula for grouped matmuls, in which each row or column meets one group."""
+    """Counts a grouped matmul, which PyTorch does not. Each row or column meets only one group."""
     columns_are_grouped = left.dim() == 3 and right.dim() == 2
     return 2 * math.prod(left.shape[columns_are_grouped:]) * right.shape[-1]
 
 
 def _convolution_backward(gradient: Any, image: Any, weight: Any, *rest: Any) -> int:
-    """Each of the two gradients takes the work of forward. PyTorch's formula forgets the groups."""
+    """Counts each of the two gradients as one forward. PyTorch's formula forgets the groups."""
     forward = flop_registry[aten.convolution](image, weight, None, *rest[1:-1], out_val=gradient)
     return sum(rest[-1][:2]) * forward
 
 
 def _attention(node: fx.Node, args: Any) -> int:
-    """All fused attention does the work of the flash kernel, which has a formula in every release."""
+    """Counts any fused attention as the flash kernel, which has a formula in every release."""
     name = ops.name_of(node.target)
     is_flex, is_backward = name.startswith("higher_order"), name.endswith("backward")
     query, key, value = args[1:4] if is_backward and not is_flex else args[:3]

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class TensorMeta:
-    """Enough of a tensor to make another like it."""
+    """A tensor's layout, dtype and device, which are enough to make another like it."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -45,13 +45,12 @@ class TensorMeta:
 
 
 class KernelProbe:
-    """An op with its tensors replaced by specs. Equal calls need the same resources."""
+    """A call of an op with each tensor replaced by its metadata. Equal probes use equal resources."""
 
     def __init__(self, op: OpOverload, operands: Any, device: torch.device) -> None:
         self.op, self.device = op, device
-        self.operands = tree_map_only(
-            torch.Tensor, TensorMeta.of, tree_map(aot.size_hint, operands)
-        )
+        hinted = tree_map(aot.size_hint, operands)
+        self.operands = tree_map_only(torch.Tensor, TensorMeta.of, hinted)
         self._key = op, repr(self.operands), device, torch.get_num_threads(), library_settings()
 
     def __hash__(self) -> int:
@@ -61,7 +60,7 @@ class KernelProbe:
         return isinstance(other, KernelProbe) and self._key == other._key
 
     def describe(self) -> str:
-        """The same on every rank, whichever of its machine's devices that has."""
+        """Returns a key for the call that omits the device's index, so that all ranks agree on it."""
         return re.sub(r", index=\d+", "", f"{self.op}{self.operands}")
 
     @property
@@ -90,7 +89,7 @@ class KernelProbe:
         return None if is_unsuited else outcome.result()
 
     def _stand_ins(self) -> Any:
-        """On a GPU, operands that are only read share memory, so that a trial takes less than the op."""
+        """Makes the operands. On a GPU, read-only ones share memory, to take less than the real op."""
         is_shared = self.device.type != "cpu" and not aot.is_mutable(self.op)
         by_size = sorted(self.specs, key=lambda spec: spec.elements) if is_shared else []
         largest = {(spec.dtype, spec.device): spec for spec in by_size}
@@ -104,7 +103,7 @@ class KernelProbe:
 
 
 def _memory_for(spec: TensorMeta) -> torch.Tensor:
-    """Zero is a valid index, and one is a valid probability and divisor."""
+    """Allocates zeros, which are valid indices, or for floats ones: valid probabilities and divisors."""
     fill = 1 if spec.dtype.is_floating_point else 0
     return torch.full((spec.elements,), fill, dtype=spec.dtype, device=spec.device)
 
@@ -115,7 +114,7 @@ def operands_of(node: fx.Node) -> Any:
 
 
 def probe_of(node: fx.Node, device: torch.device, operands: Any = None) -> KernelProbe | None:
-    """The node as a call that is safe to try out. Users' own ops never are: they may count calls."""
+    """Returns a probe for a node that is safe to run. A user's own op is not: it may count calls."""
     op = node.target
     is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
     if not is_aten or device.type not in ("cpu", "cuda") or not nodes.tensors(node):
@@ -133,5 +132,5 @@ def probe_of(node: fx.Node, device: torch.device, operands: Any = None) -> Kerne
 
 
 def _physical_bytes() -> int:
-    """Free memory would make plans depend on what else is running."""
+    """Returns the machine's total memory. Free memory would tie plans to whatever else is running."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

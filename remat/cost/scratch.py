@@ -1,4 +1,4 @@
-"""The memory that a kernel takes while it runs, beyond its results, as its allocator may count it.
+"""Finds the memory that a kernel takes while it runs, beyond its results, as its allocator counts it.
 
 In general no formula predicts this: it depends on the library, the strides and the number of threads.
 So each distinct built-in op runs once on stand-in tensors, while the allocator is watched. On a GPU,
@@ -30,7 +30,7 @@ _SCALAR = 8  # bytes of a number that a kernel wraps in a tensor
 
 
 def scratch_bytes(node: fx.Node, model: DeviceModel, operands: Any = None) -> int:
-    """Measured where that is possible, and otherwise estimated on the high side."""
+    """Returns a node's scratch space: measured where possible, and otherwise a high estimate."""
     if SCRATCH_KEY in node.meta:
         return node.meta[SCRATCH_KEY]
     blocks = _by_formula(node, operands) if model.is_gpu else None
@@ -61,16 +61,14 @@ def rough_bytes(node: fx.Node, model: DeviceModel) -> int:
 
 def _by_formula(node: fx.Node, operands: Any) -> list[int] | None:
     """Returns the temporaries of an op on a GPU, if they are known without running it."""
-    op = node.target
+    op, is_aten = node.target, nodes.op_name(node).startswith("aten::")
     if triton.is_launch(node):
         return []
     if ops.has(op, Trait.MATMUL):
         is_used_as_it_is = _suits_blas
     elif ops.has(op, Trait.MAKES_DENSE):
         is_used_as_it_is = _is_contiguous
-    elif ops.has(op, Trait.NO_SCRATCH) or (
-        ops.is_pointwise(op) and nodes.op_name(node).startswith("aten::")
-    ):
+    elif ops.has(op, Trait.NO_SCRATCH) or (is_aten and ops.is_pointwise(op)):
         return [_SCALAR]
     else:
         return None
@@ -95,7 +93,7 @@ def _is_contiguous(spec: TensorMeta) -> bool:
 
 
 def _on_gpu(call: KernelProbe) -> list[int] | None:
-    """An op that does not fit on the card is not remembered, since it may fit later."""
+    """Measures an op's temporaries. Running out of memory is not cached, since the op may fit later."""
     try:
         return _temporaries(call) if cuda.has_native_allocator() else None
     except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""Measured costs: each distinct library kernel is timed once per device, and remembered."""
+"""Measures costs by timing each distinct library kernel once per device, and remembers them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Timings:
     def seconds(
         self, body: Sequence[fx.Node], reads: Sequence[fx.Node], model: DeviceModel, is_extern: bool
     ) -> float:
-        """Only library kernels, which are `is_extern`, can be timed."""
+        """Returns a kernel's time. Only extern kernels can be timed, so the rest are estimated."""
         call = probe_of(body[-1], model.device) if is_extern else None
         measured = None if call is None else self._seconds(call)
         if measured is not None:
@@ -42,7 +42,7 @@ class Timings:
         return estimates.seconds(body, reads, model.rates) * self._slowdown(model)
 
     def _slowdown(self, model: DeviceModel) -> float:
-        """Against the modelled device, in an op that only moves memory, as fused kernels mostly do."""
+        """Returns real over modelled time for an op that only moves memory, as fused kernels do."""
         device = model.device
         operand = TensorMeta((_CALIBRATION_ELEMENTS[model.is_gpu],), (1,), torch.float32, device)
         measured = self._seconds(KernelProbe(torch.ops.aten.neg.default, ((operand,), {}), device))

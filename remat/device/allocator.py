@@ -1,4 +1,4 @@
-"""How many bytes an allocator may count for a tensor.
+"""Works out how many bytes an allocator may count for a tensor.
 
 CUDA's caching allocator rounds each request up to 512 bytes, and serves it from the smallest free block
 that holds it. Above 1 MiB it splits that block only if more than 1 MiB would be left, and otherwise

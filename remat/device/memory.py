@@ -1,4 +1,4 @@
-"""How much memory a device has, and how much is in use or free."""
+"""Reads how much memory a device has, and how much is in use or free."""
 
 from __future__ import annotations
 
@@ -16,11 +16,9 @@ import torch
 from remat._torch import cuda, tree_leaves
 from remat.errors import RematError
 
-_MEMINFO, _OWN_GROUPS, _GROUPS = (
-    Path("/proc/meminfo"),
-    Path("/proc/self/cgroup"),
-    Path("/sys/fs/cgroup"),
-)
+_MEMINFO = Path("/proc/meminfo")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
 _GROUP_FILES = {  # by controller: none in cgroup v2, and "memory" in v1
     "": (("memory.max", "memory.high"), "memory.current", "inactive_file"),
     "memory": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"),
@@ -28,13 +26,13 @@ _GROUP_FILES = {  # by controller: none in cgroup v2, and "memory" in v1
 
 
 def main_device(tensors: Any) -> torch.device:
-    """The one whose memory matters: the accelerator, if any tensor is on one."""
+    """Returns the device whose memory matters: the accelerator, if any tensor is on one."""
     devices = (leaf.device for leaf in tree_leaves(tensors) if isinstance(leaf, torch.Tensor))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def allocated_bytes(device: torch.device) -> int:
-    """On the CPU, PyTorch keeps no count, so this is what the whole process has from malloc."""
+    """Returns the bytes in use. PyTorch keeps no count for the CPU, so there it is malloc's total."""
     if device.type != "cpu":
         return torch.accelerator.memory_allocated(device)
     return _malloc_counter()()
@@ -49,7 +47,7 @@ def capacity_bytes(device: torch.device) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this process could still allocate. The ranks on a machine share its CPU memory."""
+    """Returns what this process could still allocate. The ranks on a machine share its CPU memory."""
     if device.type != "cpu":
         return _free_on_accelerator(device)
     available = _fields(_MEMINFO).get("MemAvailable:")
@@ -72,7 +70,7 @@ def _local_ranks() -> int:
 
 
 def _free_on_accelerator(device: torch.device) -> int:
-    """The allocator's cache counts as free, but for the gaps in segments that are partly in use."""
+    """Returns free memory plus the allocator's cache, less the gaps in segments that are partly used."""
     free, total = torch.accelerator.get_memory_info(device)
     reachable = free + torch.accelerator.memory_reserved(device)
     if device.type == "cuda":
@@ -83,7 +81,7 @@ def _free_on_accelerator(device: torch.device) -> int:
 
 
 def _containers() -> Iterator[tuple[int, int]]:
-    """The limit of each cgroup around this process, and its usage less the files that it caches."""
+    """Yields the limit of each cgroup around this process, and its usage less its file cache."""
     with contextlib.suppress(OSError):
         for line in _OWN_GROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -96,19 +94,16 @@ def _containers() -> Iterator[tuple[int, int]]:
             for folder, limit in itertools.product(folders, limits):
                 with contextlib.suppress(OSError, ValueError):  # absent, or "max"
                     cached = _fields(folder / "memory.stat").get(files, 0)
-                    yield (
-                        int((folder / limit).read_text()),
-                        int((folder / usage).read_text()) - cached,
-                    )
+                    used = int((folder / usage).read_text()) - cached
+                    yield int((folder / limit).read_text()), used
 
 
 def _fields(path: Path) -> dict[str, int]:
     try:
-        return {
-            name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())
-        }
+        lines = path.read_text().splitlines()
     except OSError:
         return {}
+    return {name: int(value) for name, value, *_ in map(str.split, lines)}
 
 
 class _MallocInfo(ctypes.Structure):

@@ -1,4 +1,4 @@
-"""All that a plan depends on about its device."""
+"""Gathers all that a plan needs to know about its device."""
 
 from __future__ import annotations
 

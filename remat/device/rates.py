@@ -1,4 +1,4 @@
-"""How fast a device computes and moves bytes. Only the ratios between these figures steer a plan."""
+"""Models how fast a device computes and moves bytes. Only the ratios of these figures steer a plan."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Flops:
 
 @dataclass(frozen=True)
 class Rates:
-    """What a device does in a second."""
+    """The amount of each kind of work that a device does in a second."""
 
     matmul: Flops
     convolution: Flops

@@ -1,4 +1,4 @@
-"""What a selective region keeps from forward, and which of its other ops a replay can leave out."""
+"""Holds what a selective region keeps from forward, and finds the ops that its replay can skip."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Hooks = tuple[Callable[..., Any], Callable[..., Any]]
 
 
 class Kept:
-    """One tensor of a saved op."""
+    """One result of an op that the policy saves, held on its device for the replay."""
 
     def __init__(self, tensor: torch.Tensor, hooks: Hooks | None) -> None:
         self.tensor: Any = autograd.detach(tensor)
@@ -43,7 +43,7 @@ class Kept:
 
 
 class Offloaded:
-    """One tensor of an offloaded op. It is sent only once a replay turns out to need it."""
+    """One result of an op that the policy offloads. It is sent only if a replay will need it."""
 
     def __init__(self, tensor: torch.Tensor, offloader: Offloader) -> None:
         self._offloader, self.storage = offloader, storage_id(tensor)
@@ -53,7 +53,7 @@ class Offloaded:
         self._rewritten = False
 
     def send(self, alias: torch.Tensor) -> None:
-        """`alias` has the tensor's storage."""
+        """Starts to offload the tensor, by way of `alias`, which shares its storage."""
         if self.away is None and alias.dtype == self._blank[2]:
             with autograd.Unobserved():
                 whole = autograd.detach(alias, (*self._blank[:2], self._offset))
@@ -77,7 +77,7 @@ class Offloaded:
 
 
 class Entry:
-    """The result of a saved op."""
+    """The cached result of one op, which the replay takes instead of running that op."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Entry:
 
 @dataclass(eq=False)
 class Call:
-    """An op that forward ran."""
+    """A record of one op that forward ran, and of the earlier calls whose results it read."""
 
     key: Any
     progress: int  # how many tensors autograd had saved by then
@@ -114,7 +114,7 @@ class Call:
 
 @dataclass
 class Cache:
-    """Shared by a region's two modes."""
+    """The record of a selective region's ops, which its forward mode fills and its replay reads."""
 
     allow_mutation: bool
     root: nn.Module | None = None  # where module paths start
@@ -123,10 +123,10 @@ class Cache:
     entries: dict[Any, Entry] = field(default_factory=dict)
     unneeded: dict[Any, tuple[Any, ...]] = field(default_factory=dict)
     offloader: Offloader = field(default_factory=Offloader)
-    offloads: bool = False  # whether any op has been
+    offloads: bool = False  # whether any op has been offloaded
     sees_saves: bool = False  # whether `autograd_saved` is called, as it is in remat's own regions
-    may_leave_blank: bool = False  # an offloaded tensor that no op of the replay reads
-    needs_every_op: bool = False  # because a name has undone the answer for an op that reads one
+    may_leave_blank: bool = False  # whether offloaded results that no op reads may stay unset
+    needs_every_op: bool = False  # set if a name un-saves an op that reads such an unset result
     _calls: list[Call] = field(default_factory=list)
     _makers: dict[int | None, Call] = field(default_factory=dict)  # by storage
     _progress: int = 0
@@ -135,7 +135,7 @@ class Cache:
         return self._makers.get(storage_id(tensor))
 
     def need(self, tensors: Iterable[torch.Tensor]) -> None:
-        """A replay will read these, so any that are offloaded have to be sent."""
+        """Sends those of these tensors that are offloaded, since a replay will read them."""
         for tensor in tensors:
             maker = self.maker_of(tensor)
             entry = self.entries.get(maker.key) if maker else None
@@ -155,7 +155,7 @@ class Cache:
         return call
 
     def autograd_saved(self, tensor: torch.Tensor) -> Any:
-        """Returns the policy's answer for the op that made it."""
+        """Notes that autograd saved a tensor, and returns the policy's answer for its op."""
         self._progress += 1
         if self.offloads:
             self.need([tensor])
@@ -164,7 +164,7 @@ class Cache:
         return maker and maker.answer
 
     def prune(self, *, leave_out: bool) -> None:
-        """For a replay that stops at the last saved tensor, drop what it will not reach or read."""
+        """Drops what a replay that stops at the last saved tensor will not reach or read."""
         self.may_leave_blank = leave_out = leave_out and not self.needs_every_op
         for call in reversed(self._calls):
             if call.progress == self._progress:
@@ -180,14 +180,11 @@ class Cache:
 
 
 def only(kind: Any, tree: Any) -> list[Any]:
-    """Ops return nothing but tuples and lists, which this walks faster than a pytree."""
+    """Returns the leaves of one type. Ops nest only tuples and lists, so this beats a pytree walk."""
     if isinstance(tree, kind):
         return [tree]
-    return (
-        [leaf for item in tree for leaf in only(kind, item)]
-        if isinstance(tree, (tuple, list))
-        else []
-    )
+    items = tree if isinstance(tree, (tuple, list)) else ()
+    return [leaf for item in items for leaf in only(kind, item)]
 
 
 def _map(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:

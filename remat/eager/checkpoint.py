@@ -1,4 +1,4 @@
-"""`checkpoint`: its arguments, and which way a call goes."""
+"""Checks the arguments of `checkpoint`, and sends each call down the eager or the compiled path."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def checkpoint(
     offload_dir: str | os.PathLike[str] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Call `function(*args, **kwargs)`, and recompute its activations in backward.
+    """Calls `function(*args, **kwargs)`, and recomputes its activations in backward.
 
     Without `function`, returns a decorator. Under torch.compile the call becomes a region of the graph.
 
@@ -77,12 +77,10 @@ def checkpoint(
         as_policy(policy)
         _folder(offload_dir)
         return functools.partial(_decorate, settings)
-    if torch.compiler.is_dynamo_compiling():
-        if not torch.is_grad_enabled():
-            return function(*args, **kwargs)
-        return trace_region(function, args, kwargs, policy, context_fn, offload_dir)
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return trace_region(function, args, kwargs, policy, context_fn, offload_dir)
     if autograd.dynamo_is_watching():
         return _run_after_graph_break(function, args, kwargs, settings)
     return _run(function, args, kwargs, **settings)
@@ -186,8 +184,8 @@ def _contexts(policy: PolicyLike, context_fn: Callable[[], Any] | None) -> tuple
     contexts = context_fn()
     if not isinstance(contexts, (tuple, list)) or len(contexts) != 2:
         raise TypeError(f"context_fn must return two context managers, not {contexts!r}")
-    selection = autograd.stock_selection(*contexts)
-    return selective_contexts(*selection) if selection else (contexts[0], contexts[1])
+    arguments = autograd.stock_selection(*contexts)
+    return selective_contexts(*arguments) if arguments else (contexts[0], contexts[1])
 
 
 def _first_given(*choices: bool | None) -> bool:

@@ -32,7 +32,7 @@ class Difference:
 
 
 class DeterminismCheck:
-    """What one run saved. A replay's is made with forward's, to `compare` with.
+    """A record of the tensors that forward or a replay saved. A replay's can `compare` to forward's.
 
     An activation is sampled as it is saved. A tensor that needs no gradient, such as a mask, may be
     filled afterwards, and is sampled at the end. Of those, and of weights, only the last few are,

@@ -1,4 +1,4 @@
-"""The saved tensors that a region which offloads can give backward with no replay."""
+"""Hands backward the saved tensors of a region that offloads, where that needs no replay."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Held:
 
 
 class NoReplayStore:
-    """A replay makes all of a region's saved tensors at once. These come back one by one."""
+    """Holds saved tensors that come back one by one, where a replay would make them all at once."""
 
     def __init__(self, offloader: Offloader, inputs: Iterable[torch.Tensor]) -> None:
         self._offloader = offloader
@@ -38,7 +38,7 @@ class NoReplayStore:
         self._of_inputs: list[int] = []
 
     def add(self, index: int, tensor: torch.Tensor, answer: Answer, *, is_own: bool) -> None:
-        """What is held here is held anyway, or is small. `answer` is for the op that made the tensor."""
+        """Stores a tensor that its op's `answer` offloads or saves, is held anyway, or is small."""
         if answer in OFFLOADS and self._offloader.can_send(tensor):
             self._saved[index] = self._offloader.send(tensor).expect()
         elif answer in RUNS_ONCE or is_weight(tensor):
@@ -50,7 +50,7 @@ class NoReplayStore:
             self._saved[index] = _Held(tensor)
 
     def close(self) -> None:
-        """Forward has ended. A region that has offloaded nothing is replayed as usual."""
+        """Ends forward. A region that has offloaded nothing drops these, and is replayed as usual."""
         if not self._offloader.has_sent:
             self._saved.clear()
         for index in self._of_inputs:
@@ -62,7 +62,7 @@ class NoReplayStore:
         self._offloader.drain()
 
     def take(self, index: int) -> torch.Tensor | None:
-        """None leaves it to a replay, which also explains one that has been overwritten."""
+        """Returns a tensor, or None to leave it to a replay, which also reports overwritten ones."""
         saved = self._saved.get(index)
         return saved.take() if saved is not None and saved.is_intact() else None
 
@@ -70,7 +70,8 @@ class NoReplayStore:
         self._saved.pop(index, None)
 
     def save_input(self, tensor: torch.Tensor) -> Any:
-        """Only activations leave: the caller holds the rest. Hooks around the region outrank this."""
+        """Saves an input, offloading it if it is an activation and no hooks surround the region."""
+        # The caller holds any other input, so offloading that would free nothing.
         is_activation = tensor.grad_fn is not None and self._offloader.can_send(tensor)
         if not is_activation or autograd.active_hooks() is not None:
             return autograd.save_input(tensor)
@@ -78,13 +79,13 @@ class NoReplayStore:
             return autograd.save_input(tensor)
 
 
-def _take_input(away: OffloadedTensor) -> torch.Tensor:
-    if not away.is_intact():
+def _take_input(offloaded: OffloadedTensor) -> torch.Tensor:
+    if not offloaded.is_intact():
         raise CheckpointError(
             "an offloaded input of a region has been modified by an inplace operation since forward. "
             "Call backward before changing it, or change a clone."
         )
-    return away.take()
+    return offloaded.take()
 
 
 def _is_small(tensor: torch.Tensor) -> bool:

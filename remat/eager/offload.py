@@ -1,4 +1,4 @@
-"""A region's tensors that wait off the device, and bringing each back just before backward needs it."""
+"""Sends a region's tensors off the device, and brings each back just before backward needs it."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ class _Tier(enum.Enum):
 
 
 HOST: Any = _Tier.HOST
-"""As an `offload_dir`: the region offloads its inputs, to the host's memory."""
+"""Passed as an `offload_dir`, this makes a region offload its inputs to the host's memory."""
 
-_IN_FLIGHT = 2  # sends that a region lets run behind it
+_IN_FLIGHT = 2  # transfers that may still be running as a region goes on
 
 
 class _Latest(threading.local):
@@ -34,38 +34,37 @@ _latest = _Latest()
 
 
 class _Storage:
-    """One storage as it was when sent. While it is back, its views share it."""
+    """One offloaded storage, as it was when sent. Once it is reloaded, all its views share the copy."""
 
     def __init__(self, tensor: torch.Tensor, folder: str | None) -> None:
         self.version = autograd.version(tensor)
-        self.parcel = OffloadedStorage(bytes_of(tensor), folder)
+        self.offloaded = OffloadedStorage(bytes_of(tensor), folder)
         self.earlier, _latest.storage = _latest.storage, weakref.ref(self)
-        self.wanted_by: weakref.WeakSet[OffloadedTensor] = (
-            weakref.WeakSet()
-        )  # which backward will ask for
-        self._arrival: PendingReload | None = None
+        # These are the views that backward has yet to ask for.
+        self.wanted_by: weakref.WeakSet[OffloadedTensor] = weakref.WeakSet()
+        self._reload: PendingReload | None = None
 
     def prefetch(self) -> PendingReload:
-        if (arrival := self._arrival) is None:
-            arrival = self._arrival = self.parcel.fetch()
+        if (reload := self._reload) is None:
+            reload = self._reload = self.offloaded.fetch()
             if autograd.backward_id() != -1:
                 forget = weakref.WeakMethod(self.forget)
                 autograd.after_backward(lambda: (forget() or _nothing)())
-        return arrival
+        return reload
 
     def take(self, by: OffloadedTensor) -> torch.UntypedStorage:
-        """Backward goes through storages in reverse, so the one sent before is fetched meanwhile."""
-        arrival, in_backward = self.prefetch(), autograd.backward_id() != -1
+        """Waits for the storage, and prefetches the one sent before it, which backward wants next."""
+        reload, in_backward = self.prefetch(), autograd.backward_id() != -1
         self.wanted_by.discard(by)
         if not (in_backward and self.wanted_by):
             self.forget()
         earlier = self.earlier()
         if in_backward and earlier is not None and earlier.wanted_by:
             earlier.prefetch()
-        return arrival.wait().untyped_storage()
+        return reload.wait().untyped_storage()
 
     def forget(self) -> None:
-        self._arrival = None
+        self._reload = None
 
 
 def _nothing() -> None:
@@ -82,7 +81,7 @@ class OffloadedTensor:
         self._flags = tensor.is_conj(), tensor.is_neg()
 
     def expect(self) -> OffloadedTensor:
-        """Backward is sure to ask for it."""
+        """Notes that backward is sure to ask for this tensor, so that it may be prefetched."""
         self._storage.wanted_by.add(self)
         return self
 
@@ -110,13 +109,13 @@ class Offloader:
         return can_leave(tensor.device, self.folder) and tensor.untyped_storage().nbytes() > 0
 
     def send(self, tensor: torch.Tensor) -> OffloadedTensor:
-        """A storage that has left already, from any region, does not leave again."""
+        """Starts to offload a tensor, unless this or another region has sent its storage already."""
         with autograd.Unobserved():
             storage = _sent(tensor)
             if storage is None or storage.version != autograd.version(tensor):
                 storage = _Storage(tensor, self.folder)
                 vars(tensor.untyped_storage())["remat_sent"] = weakref.ref(storage)
-                self._in_flight.append(storage.parcel)
+                self._in_flight.append(storage.offloaded)
             self.has_sent = True
             self.drain(leave=_IN_FLIGHT)
             return OffloadedTensor(tensor, storage)

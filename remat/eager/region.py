@@ -1,4 +1,4 @@
-"""One call of a checkpointed function: forward saves nothing, and backward replays it."""
+"""Runs one call of a checkpointed function: forward saves nothing, and backward replays it."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ class Options:
     offloads_inputs: bool = False
 
 
-class Ticket:
-    """What autograd holds in place of a saved tensor. The region lives as long as one does."""
+class Handle:
+    """The object that autograd holds in place of a saved tensor. It keeps the region alive."""
 
     __slots__ = ("index", "region")
 
@@ -52,17 +52,17 @@ class Ticket:
         self.region.release(self.index)
 
 
-class _EnoughError(Exception):
+class _StopReplayError(Exception):
     """Ends a replay that has made every saved tensor."""
 
 
 class _Collector:
-    """Takes what a replay saves."""
+    """Collects the tensors that a replay saves, and stops the replay once it has them all."""
 
     def __init__(
-        self, evidence: DeterminismCheck, stop_at: int | None, tail: list[torch.Tensor]
+        self, check: DeterminismCheck, stop_at: int | None, tail: list[torch.Tensor]
     ) -> None:
-        self._evidence: DeterminismCheck | None = evidence
+        self._check: DeterminismCheck | None = check
         self._stop_at, self._tail = stop_at, tail
         self._tensors: list[torch.Tensor] = []
         self._versions: list[int] = []
@@ -70,31 +70,33 @@ class _Collector:
     @autograd.hidden_from_dynamo
     def keep(self, tensor: torch.Tensor) -> torch.Tensor:
         detached = autograd.without_history(tensor)
-        if self._evidence is None:
+        if self._check is None:
             return detached
         if len(self._tensors) != self._stop_at:
             self._tensors.append(detached)
             self._versions.append(autograd.version(tensor))
-            self._evidence.add(tensor)
+            self._check.add(tensor)
         if self._tail and len(self._tensors) + len(self._tail) == self._stop_at:
             self.keep(self._tail.pop(0))
         if len(self._tensors) == self._stop_at:
-            raise _EnoughError
+            raise _StopReplayError
         return detached
 
     def finish(self) -> tuple[list[torch.Tensor], set[int]]:
-        """The tensors, and which were overwritten after saving.
+        """Returns the tensors, and the indices of those that were overwritten after saving.
 
         The replay's own graph may live on, and refers to this object, so it lets go of everything.
         """
-        assert self._evidence is not None
-        self._evidence.close()
-        tensors, self._tensors, self._evidence, self._tail = self._tensors, [], None, []
+        assert self._check is not None
+        self._check.close()
+        tensors, self._tensors, self._check, self._tail = self._tensors, [], None, []
         changed = map(operator.ne, map(autograd.version, tensors), self._versions)
         return tensors, set(itertools.compress(itertools.count(), changed))
 
 
 class Region:
+    """One eager call of `checkpoint`, which holds its inputs and replays it when backward asks."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -124,7 +126,7 @@ class Region:
         self._generators = ambient.StateSnapshot(generators if options.preserve_rng_state else ())
         self._settings = ambient.StateSnapshot(ambient.settings(devices))
 
-        self._evidence = DeterminismCheck(options.check)
+        self._check = DeterminismCheck(options.check)
         self._finished = False
         self.tail = Tail()
         self._overwritten_after_saving: set[int] = set()
@@ -138,7 +140,7 @@ class Region:
                 result = self._function(*args, **kwargs)
                 self._finished = True
         finally:
-            self._evidence.close()
+            self._check.close()
         if not self._finished:
             raise CheckpointError("context_fn's forward context swallowed an exception")
         self._state.finish_forward()
@@ -181,21 +183,21 @@ class Region:
         return self._replayed[key].pop(index)
 
     @autograd.hidden_from_dynamo
-    def _pack(self, tensor: torch.Tensor) -> Ticket:
-        self._evidence.add(tensor)
+    def _pack(self, tensor: torch.Tensor) -> Handle:
+        self._check.add(tensor)
         answer = None if self._cache is None else self._cache.autograd_saved(tensor)
         self.tail.add(tensor, may_hold=answer is not CheckpointPolicy.MUST_RECOMPUTE)
         if self._cache is not None:
             is_own = self._cache.maker_of(tensor) is not None
-            self._direct.add(self._evidence.count - 1, tensor, answer, is_own=is_own)
-        return Ticket(self, self._evidence.count - 1)
+            self._direct.add(self._check.count - 1, tensor, answer, is_own=is_own)
+        return Handle(self, self._check.count - 1)
 
     def _save_inputs(self, inputs: Iterable[torch.Tensor], *, offload: bool) -> None:
         save = self._direct.save_input if offload else autograd.save_input
         self._inputs = [(save(tensor), tensor.requires_grad) for tensor in inputs]
 
     def _checked_replay(self) -> list[torch.Tensor]:
-        self._evidence.close()
+        self._check.close()
         # If backward is called inside the region itself, forward has not got any further yet.
         stop = self._options.early_stop or not self._finished
         skips = self._cache.unneeded if self._cache is not None else {}
@@ -210,14 +212,13 @@ class Region:
             self._options = replace(self._options, early_stop=False)
             tensors, difference = self._replay(stop=False)
         if difference:
-            raise self._refusal(
-                f"the replay differs from forward: {difference.text}. {self._advice()}"
-            )
+            reason = f"the replay differs from forward: {difference.text}. {self._advice()}"
+            raise self._refusal(reason)
         return tensors
 
     def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], Difference | None]:
-        evidence = DeterminismCheck(self._options.check, self._evidence)
-        collector = _Collector(evidence, self._evidence.count if stop else None, self.tail.take())
+        check = DeterminismCheck(self._options.check, self._check)
+        collector = _Collector(check, self._check.count if stop else None, self.tail.take())
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             args, kwargs = self._arguments()
@@ -234,10 +235,10 @@ class Region:
                 autograd.checkpoint_hooks(collector.keep, lambda tensor: tensor),
             ):
                 stack.enter_context(context)
-            with contextlib.suppress(_EnoughError):
+            with contextlib.suppress(_StopReplayError):
                 self._function(*args, **kwargs)
             tensors, self._overwritten_after_saving = collector.finish()
-        return tensors, evidence.compare()
+        return tensors, check.compare()
 
     def _arguments(self) -> tuple[Any, Any]:
         tensors = []
@@ -252,7 +253,7 @@ class Region:
         return tree_unflatten(leaves, self._structure)
 
     def _guard_against_lost_tensors(self) -> Context:
-        """Within reach is not the same as used, so refuse only when an op reads one."""
+        """Refuses any op that reads an overwritten tensor. One that is merely reachable is harmless."""
         lost = self._state.lost()
 
         def check(op: Any, args: Any, kwargs: Any) -> None:
@@ -295,8 +296,8 @@ class _Input:
 
 
 @autograd.hidden_from_dynamo
-def _unpack(ticket: Ticket) -> torch.Tensor:
-    return ticket.region.fetch(ticket.index)
+def _unpack(handle: Handle) -> torch.Tensor:
+    return handle.region.fetch(handle.index)
 
 
 def _distinct_tensors(leaves: Iterable[Any]) -> dict[int, torch.Tensor]:
@@ -304,7 +305,7 @@ def _distinct_tensors(leaves: Iterable[Any]) -> dict[int, torch.Tensor]:
 
 
 def _pass_back_outputs(inputs: Iterable[torch.Tensor]) -> None:
-    """Under other hooks, inputs are not held as they are, and this would be the only copy."""
+    """Offers the inputs to the previous region's tail, unless hooks would free them otherwise."""
     previous = local.last_region and local.last_region()
     if previous is not None and autograd.active_hooks() is None:
         for tensor in inputs:
@@ -320,6 +321,6 @@ def _forgetter(region: weakref.ref[Region], key: Any) -> Callable[[], None]:
 
 
 def _reusable(context: Context) -> Context:
-    """A generator's context can be entered only once, but it knows how to make another."""
+    """Returns a context that can be entered again. A generator's cannot, but can make a fresh one."""
     recreate = getattr(context, "_recreate_cm", None)
     return recreate() if recreate else context

@@ -1,4 +1,4 @@
-"""A few of a tensor's values, cheap enough to take from every activation."""
+"""Takes a few of a tensor's values, cheaply enough to do so for every activation."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from remat._torch import autograd
 
 Sample: TypeAlias = torch.Tensor | tuple[bytes, torch.dtype]
-"""A CPU tensor is read straight from memory, in a fraction of the time of an op."""
+"""A few values. A CPU tensor's are bytes read straight from memory, which is faster than an op."""
 
 _COUNT = 64
 # Kernels save workspaces as bytes, and leave parts of them unset.
@@ -21,7 +21,7 @@ _MEMORY = {size: word * (2**56 // size) for size, word in _WORDS.items()}
 
 
 def take(tensor: torch.Tensor) -> Sample | None:
-    """None for a tensor that has no values to compare."""
+    """Returns a sample of a tensor, or None if it has no values to compare."""
     dtype, count = tensor.dtype, tensor.numel()
     if dtype not in _COMPARED or not count or tensor.layout is not torch.strided or tensor.is_meta:
         return None
@@ -55,7 +55,7 @@ def checksum(tensor: torch.Tensor) -> int:
 
 
 def all_equal(pairs: list[tuple[Sample, Sample]]) -> bool:
-    """One comparison per device, since each makes an accelerator wait."""
+    """Returns whether all pairs are equal, with one comparison per device, as each makes it wait."""
     tensors: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
     for before, after in pairs:
         if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
@@ -68,7 +68,7 @@ def all_equal(pairs: list[tuple[Sample, Sample]]) -> bool:
 
 
 def agree(first: Sample, second: Sample) -> bool:
-    """Kernels that add in any order give slightly different results on each run."""
+    """Returns whether two samples are close. Kernels that add in any order vary from run to run."""
     with autograd.Unobserved():
         before, after = _as_tensor(first), _as_tensor(second)
         if before.shape != after.shape:  # laid out differently, and so sampled elsewhere

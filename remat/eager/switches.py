@@ -32,17 +32,17 @@ def setting(name: str, value: object) -> Iterator[None]:
 
 
 def set_checkpoint_debug_enabled(enabled: bool | None) -> contextlib.AbstractContextManager[None]:
-    """Overrule `debug=` for the regions that this thread starts inside the block."""
+    """Overrules `debug=` for the regions that this thread starts inside the block."""
     return setting("debug", enabled)
 
 
 def set_checkpoint_early_stop(enabled: bool) -> contextlib.AbstractContextManager[None]:
-    """Set the default of `early_stop=` for the regions that this thread starts inside the block."""
+    """Sets the default of `early_stop=` for the regions that this thread starts inside the block."""
     return setting("early_stop", enabled)
 
 
 def is_recomputing() -> bool:
-    """True while a region is being replayed. A hook can use it to act only once per step.
+    """Returns whether a region is being replayed. A hook can use it to act only once per step.
 
     Compiled code never reruns Python, so there it is always False.
     """

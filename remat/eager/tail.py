@@ -1,4 +1,4 @@
-"""The last tensors that a region saves, where holding them costs next to nothing.
+"""Keeps the last tensors that a region saves, where holding them costs next to nothing.
 
 A replay stops at the last tensor that it has to make. If weights and a norm's statistics follow that
 one, and an output that the next region holds anyway, then the region's last ops need not run again.
@@ -20,6 +20,8 @@ _Held = tuple[torch.Tensor, int]  # with its version when saved
 
 
 class Tail:
+    """The last of a region's saved tensors, which its replay takes instead of making them."""
+
     def __init__(self) -> None:
         self._held: list[_Held] = []
         self._before_last: list[_Held] = []
@@ -38,13 +40,13 @@ class Tail:
         self._held.append((tensor, version))
 
     def offer(self, tensor: torch.Tensor) -> None:
-        """The next region holds `tensor`."""
+        """Keeps `tensor` if it is the last activation, since the next region holds it anyway."""
         if tensor is self._last():
             self._held = [*self._before_last, (tensor.detach(), self._last_version), *self._held]
             self._before_last, self._last = [], object
 
     def take(self) -> list[torch.Tensor]:
-        """The tensors, unless one has been written since. A second replay makes them itself."""
+        """Hands over the tensors, or none if one has been written. A second replay gets none."""
         held, self._held, self._before_last, self._last = self._held, [], [], object
         intact = all(autograd.version(tensor) == version for tensor, version in held)
         return [tensor for tensor, _ in held] if intact else []

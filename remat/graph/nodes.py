@@ -1,4 +1,4 @@
-"""What an FX node is: its tensors, its sizes, and whether it may run twice."""
+"""Answers questions about an FX node: its tensors, its sizes, and whether it may run twice."""
 
 from __future__ import annotations
 
@@ -64,19 +64,19 @@ def is_tuple(node: fx.Node) -> bool:
 
 
 def is_view(node: fx.Node) -> bool:
-    """Whether the node only re-describes its first argument's memory."""
+    """Returns whether the node only re-describes its first argument's memory."""
     if node.target is operator.getitem:
         return is_view(first_input(node))
     return is_view_op(node.target) and not aot.is_mutable(node.target)
 
 
 def is_part(node: fx.Node) -> bool:
-    """Whether the node picks one result of an op that has several."""
+    """Returns whether the node picks one result of an op that has several."""
     return node.target is operator.getitem and not is_view(node)
 
 
 def is_arithmetic(node: fx.Node) -> bool:
-    """Whether the node computes one symbolic number from others."""
+    """Returns whether the node computes one symbolic number from others."""
     return (
         node.op == "call_function"
         and isinstance(node.meta.get("val"), aot.SYMBOLIC)
@@ -101,7 +101,7 @@ def producer_of(node: fx.Node) -> fx.Node:
 
 
 def parts(node: fx.Node) -> Iterator[fx.Node]:
-    """The nodes that unpack a node's results, outermost first."""
+    """Yields the `getitem` nodes that unpack a node's results, outermost first."""
     for user in node.users:
         if user.target is operator.getitem:
             yield user
@@ -109,7 +109,7 @@ def parts(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def readers(node: fx.Node) -> list[fx.Node]:
-    """The nodes that read a node's memory, directly or through views."""
+    """Returns the nodes that read a node's memory, directly or through views."""
     found: list[fx.Node] = []
     pending = [node]
     while pending:
@@ -126,7 +126,7 @@ def subgraphs(node: fx.Node) -> list[fx.Graph]:
 
 
 def is_random(node: fx.Node) -> bool:
-    """Whether the op advances a generator."""
+    """Returns whether the op advances a random number generator."""
     op = node.target
     if not isinstance(op, OpOverload) or ops.has(op, Trait.SEEDED):
         return False
@@ -136,13 +136,13 @@ def is_random(node: fx.Node) -> bool:
 
 
 def needs_rng_replay(node: fx.Node) -> bool:
-    """A custom op counts, since it may draw numbers without saying so."""
+    """Returns whether recomputing needs the RNG state. A custom op may draw without saying so."""
     is_custom = isinstance(node.target, OpOverload) and not is_builtin(node.target)
     return is_random(node) or (is_custom and not op_name(node).startswith("remat::"))
 
 
 def is_loop(node: fx.Node) -> bool:
-    """Whether the node runs other ops a slice at a time."""
+    """Returns whether the node runs other ops a slice at a time."""
     return op_name(node).startswith("remat::sliced")
 
 
@@ -151,20 +151,20 @@ def is_seed(node: fx.Node) -> bool:
 
 
 def makes_a_choice(node: fx.Node) -> bool:
-    """Whether a rounding difference in its input could change its output entirely."""
+    """Returns whether a rounding difference in the op's input could change its output entirely."""
     is_only_a_value = ops.name_of(node.target) in ("max", "min") and not is_tuple(node)
     return ops.has(node.target, Trait.CHOOSES) and not is_only_a_value
 
 
 def has_effect(node: fx.Node) -> bool:
-    """Whether the op must run even if nothing reads its result."""
+    """Returns whether the op must run even if nothing reads its result."""
     if node.op != "call_function":
         return False
     return node.is_impure(impure_random=False) or aot.is_mutable(node.target)
 
 
 def why_once(node: fx.Node) -> str | None:
-    """Why running this op a second time would be wrong, or None if it is safe."""
+    """Returns why running this op a second time would be wrong, or None if it is safe."""
     op = node.target
     if reason := why_op_runs_once(op):
         return reason

@@ -1,4 +1,4 @@
-"""The tier for any device: files in a folder, written and read by a background thread.
+"""Offloads from any device to files in a folder, which a background thread writes and reads.
 
 The files have no names. So nobody else can open them, ranks can share the folder, and the system frees
 them when they are closed, however the process ends.
@@ -27,7 +27,7 @@ _PAGE_BYTES = 4096
 
 
 def checked_folder(folder: object) -> str | None:
-    """An `offload_dir` argument as an absolute path."""
+    """Returns an `offload_dir` argument as an absolute path, or raises if it cannot be written to."""
     if folder is None:
         return None
     if not isinstance(folder, (str, os.PathLike)):
@@ -55,7 +55,7 @@ class _File:
 
 @dataclass(frozen=True)
 class _Place:
-    """A tensor's bytes, and then a seal. A later write turns a truncated part into zeros, not an end."""
+    """A tensor's bytes in a file, then a seal, since a later write fills a truncated part with zeros."""
 
     file: _File
     offset: int
@@ -83,9 +83,7 @@ class _Place:
 class _Folder:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.worker = ThreadPoolExecutor(
-            1, "remat-offload"
-        )  # one, so that a read follows its write
+        self.worker = ThreadPoolExecutor(1, "remat-offload")  # one, so a read follows its write
         self._latest: Callable[[], _File | None] = lambda: None
         self._lock = threading.Lock()
 
@@ -103,12 +101,12 @@ class _Folder:
 
 @functools.cache
 def _folder(path: str, process: int) -> _Folder:
-    """A forked process has none of its parent's threads."""
+    """Returns one worker per folder and process, since a fork has none of its parent's threads."""
     return _Folder(path)
 
 
 class _Job:
-    """The worker sees only addresses. The tensors are let go of by the thread that waits."""
+    """A read or write. The worker sees only addresses, and the thread that waits drops the tensors."""
 
     def __init__(
         self,
@@ -136,7 +134,7 @@ class _Job:
 
 
 class FileCopy:
-    """An accelerator's bytes pass through pinned memory."""
+    """Starts to copy flat bytes to a file. An accelerator's bytes pass through pinned memory."""
 
     def __init__(self, data: torch.Tensor, folder: str) -> None:
         self._folder = _folder(folder, os.getpid())
@@ -157,12 +155,11 @@ class FileCopy:
         self.sending = _Job(self._folder, "write", write, staged.pages, staged.sending.wait)
 
     def load(self, into: torch.Tensor) -> _Job:
+        read = self._place.read
         if not _needs_staging(into):
-            return _Job(self._folder, "read", self._place.read, [into], None)
+            return _Job(self._folder, "read", read, [into], None)
         pages = host.pages_for(into)
-        return _Job(
-            self._folder, "read", self._place.read, pages, lambda: host.upload(pages, into).wait()
-        )
+        return _Job(self._folder, "read", read, pages, lambda: host.upload(pages, into).wait())
 
 
 def _needs_staging(data: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The tier for an accelerator: pinned host memory, copied to and from on a side stream."""
+"""Offloads from an accelerator to pinned host memory, with copies on a side stream."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def pages_for(data: torch.Tensor) -> list[torch.Tensor]:
 
 
 def pinned_bytes(count: int) -> torch.Tensor:
-    """PyTorch's host allocator keeps these between steps, and reuses one only once its copies end."""
+    """Allocates pinned bytes. PyTorch keeps them between steps, and reuses them once copies end."""
     return _pinned.allocate(count)
 
 

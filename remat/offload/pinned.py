@@ -1,4 +1,4 @@
-"""Host memory for an accelerator's tensors: pinned up to a limit, and pageable beyond it.
+"""Allocates host memory for an accelerator's tensors: pinned up to a limit, and pageable beyond it.
 
 The system cannot swap pinned memory, and PyTorch never gives any back. It rounds each block up to a
 power of two and keeps it for a later request of that size. So what it holds is, for each size, the most

@@ -1,4 +1,4 @@
-"""Bytes that wait off their device, in either tier."""
+"""Moves a storage's bytes off their device and back, through host memory or files."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from remat.offload.host import HostCopy
 
 
 class Transfer(Protocol):
-    """Holds its tensor on the device until it has been waited for."""
+    """A copy in progress, which holds its tensor on the device until it has been waited for."""
 
     def wait(self) -> None: ...
 
 
 class Copy(Protocol):
-    """What a tier makes of some bytes."""
+    """The copy of some bytes that lies in host memory or in a file."""
 
     @property
     def sending(self) -> Transfer: ...
@@ -26,24 +26,24 @@ class Copy(Protocol):
 
 
 def can_leave(device: torch.device, folder: str | None) -> bool:
-    """A CPU tensor has nowhere to go but a folder."""
+    """Returns whether a device's tensors can be offloaded. The CPU's can only go to a folder."""
     return device.type != "meta" and (bool(folder) or device.type != "cpu")
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """All of its storage."""
+    """Returns a tensor's whole storage as flat bytes."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 class OffloadedStorage:
-    """Starts to send `data`, which is flat bytes. It can be fetched any number of times."""
+    """Flat bytes that start to leave their device at once, and can be fetched any number of times."""
 
     def __init__(self, data: torch.Tensor, folder: str | None) -> None:
         self._count, self._device = len(data), data.device
         self._copy: Copy = FileCopy(data, folder) if folder else HostCopy(data)
 
     def release(self) -> None:
-        """Wait until the bytes have left, and let go of them."""
+        """Waits until the bytes have left, and lets go of their memory on the device."""
         self._copy.sending.wait()
 
     def fetch(self) -> PendingReload:

@@ -1,4 +1,4 @@
-"""Which nodes get memory of their own, and which are computed inside the kernels that read them."""
+"""Decides which nodes get memory of their own, and which are computed inside their readers' kernels."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ class Kind(Enum):
 
 @dataclass
 class Fusion:
+    """The prediction of which nodes a compiler computes inside the kernels that read them."""
+
     kind: Callable[[fx.Node], Kind] = lambda node: Kind.EXTERN
     fuses: bool = False  # whether the compiler generates code, and writes results in place
     inlined: set[fx.Node] = field(default_factory=set)  # into readers in their own pass
@@ -46,7 +48,7 @@ class Fusion:
     def in_place_bytes(
         self, node: fx.Node, body: Sequence[fx.Node], leaves: Iterable[fx.Node]
     ) -> int:
-        """A pointwise kernel can write over an input like its output that it reads in order."""
+        """Returns what a kernel can write over: an input like its output that it reads in order."""
         if self.fuses and triton.is_kernel_call(node):
             return sum(map(nodes.nbytes, triton.written_operands(node)))
         if self.kind(node) is not Kind.POINTWISE:
@@ -69,14 +71,14 @@ def _footprint(node: fx.Node) -> tuple[int, list[torch.dtype]]:
 
 
 def fuse(joint: JointGraph, kind: Callable[[fx.Node], Kind]) -> Fusion:
-    """Predict what a fusing compiler does, and choose what backward rederives for free.
+    """Predicts what a fusing compiler does, and chooses what backward rederives for free.
 
     Cheap ops of backward move to forward, in `joint`, where that makes the saved tensor smaller.
     """
     kinds = {node: kind(node) for node in joint.graph.nodes}
     fusion = Fusion(kinds.__getitem__, fuses=True)
     lean = _choose_inlined(joint, fusion, saved=set())
-    early, late = _cheapest_cut(joint, fusion, lean)
+    early, late = _split_by_min_cut(joint, fusion, lean)
     fusion.rederived = late & joint.forward
     _hoist(joint, early - joint.forward)
     crossing = {
@@ -90,8 +92,8 @@ def fuse(joint: JointGraph, kind: Callable[[fx.Node], Kind]) -> Fusion:
 
 
 def _choose_inlined(joint: JointGraph, fusion: Fusion, saved: set[fx.Node]) -> set[fx.Node]:
-    """Fill `fusion.inlined`. Returns the nodes that are no smaller than what they are made from."""
-    runs = _runs(joint, fusion)
+    """Fills `fusion.inlined`, and returns the nodes that are no smaller than what they are made from."""
+    windows = _fusion_windows(joint, fusion)
     fusion.inlined, lean = set(), set()
     bodies: dict[tuple[fx.Node, bool], tuple[set[fx.Node], set[fx.Node]]] = {}
     for node in joint.graph.nodes:
@@ -115,10 +117,10 @@ def _choose_inlined(joint: JointGraph, fusion: Fusion, saved: set[fx.Node]) -> s
             continue  # inlined, it would be computed again for each element that it is spread over
         if growth <= _LEAN and not draws and len(body) <= _MAX_BODY:
             lean.add(node)
-        readers = [r for r in nodes.readers(node) if r.op == "output" or runs[r][0] == own_pass]
+        readers = [r for r in nodes.readers(node) if r.op == "output" or windows[r][0] == own_pass]
         if node in saved or len(body) > _MAX_BODY or not _may_inline(joint, fusion, node, readers):
             continue
-        near = all(runs[reader] == runs[node] for reader in readers)
+        near = all(windows[reader] == windows[node] for reader in readers)
         passes_on = len(readers) == 1 and growth <= _LEAN_FOR_ONE_READER and not draws
         if near or passes_on or node in lean:
             fusion.inlined.add(node)
@@ -134,21 +136,21 @@ def _draws(node: fx.Node) -> bool:
 
 
 def _may_inline(joint: JointGraph, fusion: Fusion, node: fx.Node, readers: list[fx.Node]) -> bool:
-    """An inlined node runs whenever its reader does, so it must be as free to."""
+    """Returns whether a node can be inlined, and so be recomputed whenever its readers are."""
     if any(fusion.kind(reader) is Kind.EXTERN for reader in readers) or nodes.why_once(node):
         return False
     ban = joint.recompute_ban(node)
     return ban is Ban.NONE or all(joint.recompute_ban(reader) >= ban for reader in readers)
 
 
-def _runs(joint: JointGraph, fusion: Fusion) -> dict[fx.Node, tuple[bool, int]]:
-    """Number the stretches between library kernels. Nothing fuses across one."""
-    counts, runs = [0, 0], {}
+def _fusion_windows(joint: JointGraph, fusion: Fusion) -> dict[fx.Node, tuple[bool, int]]:
+    """Numbers the fusion windows, which lie between library kernels. Ops fuse only within one."""
+    counts, windows = [0, 0], {}
     for node in joint.graph.nodes:
         backward = node not in joint.forward
-        runs[node] = backward, counts[backward]
+        windows[node] = backward, counts[backward]
         counts[backward] += ends_fusion_window(node, fusion.kind(node))
-    return runs
+    return windows
 
 
 def ends_fusion_window(node: fx.Node, kind: Kind) -> bool:
@@ -156,10 +158,10 @@ def ends_fusion_window(node: fx.Node, kind: Kind) -> bool:
     return kind is Kind.EXTERN and not free and bool(nodes.tensors(node))
 
 
-def _cheapest_cut(
+def _split_by_min_cut(
     joint: JointGraph, fusion: Fusion, lean: set[fx.Node]
 ) -> tuple[set[fx.Node], set[fx.Node]]:
-    """Divide the pointwise nodes that either pass could compute, to move the fewest bytes.
+    """Divides the pointwise nodes that either pass could compute, so as to move the fewest bytes.
 
     Saving a tensor costs a read, and a write too if forward would not have stored it.
     """
@@ -213,7 +215,7 @@ def _kernels(node: fx.Node) -> list[fx.Node]:
 
 
 def _hoist(joint: JointGraph, moved: set[fx.Node]) -> None:
-    """Make these nodes part of forward, each right after its last input."""
+    """Makes these nodes part of forward, each right after its last input."""
     order = list(joint.graph.nodes)
     for node in reversed(order):
         if node in moved:

@@ -1,4 +1,4 @@
-"""The move that the search is made of: free a value, and make it again when it is next read."""
+"""Evicts a value, which is the search's one move: free it, and recompute it when it is next read."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class Style(IntEnum):
 
 @dataclass(frozen=True)
 class Eviction:
+    """An edit to a timeline that frees one value: the times of the repeats to add and to remove."""
+
     add: list[int]
     remove: list[int]
     price: float
@@ -38,7 +40,7 @@ class Eviction:
 
 
 def is_idle(timeline: Timeline, value: int, time: int) -> bool:
-    """Whether `value` is held at `time` only for a later reader, and could be made again for it."""
+    """Returns whether `value` is held at `time` only for a later reader, and could be recomputed."""
     op = timeline.producer[value]
     if timeline.runs[op][0] >= time or timeline.problem.ops[op].recompute_ban is Ban.HARD:
         return False
@@ -52,7 +54,7 @@ def is_idle(timeline: Timeline, value: int, time: int) -> bool:
 def evict(
     timeline: Timeline, value: int, time: int, style: Style, max_rate: float = math.inf
 ) -> Eviction | float:
-    """The eviction of an idle value with the best price per byte freed at `time`.
+    """Returns the eviction of an idle value that has the best price per byte freed at `time`.
 
     The chain of recomputed ops grows back from the value's producer, and the best length wins. If the
     walk passes `max_rate` before it frees anything, a lower bound on the rate is returned instead.
@@ -81,7 +83,7 @@ def evict(
 
 
 def evict_banned(timeline: Timeline, value: int) -> Eviction:
-    """The shortest chain that stops `value` being saved without saving another banned value."""
+    """Returns the shortest eviction that stops `value` being saved, and saves no other banned value."""
     chain = _Chain(timeline, value, timeline.boundary, Style.SHARE, only_banned=True)
     while chain.frontier:
         chain.grow()
@@ -89,7 +91,7 @@ def evict_banned(timeline: Timeline, value: int) -> Eviction:
 
 
 class _Chain:
-    """Ops to run again in one stage before a value's next reader, latest first."""
+    """The ops to recompute in one stage before a value's next reader, latest first."""
 
     def __init__(
         self, timeline: Timeline, value: int, time: int, style: Style, only_banned: bool = False
@@ -104,7 +106,7 @@ class _Chain:
         self.price = 0.0
         self.freed = self.gain = 0
         self.kept: dict[int, int] = {}  # inputs that would have to stay alive, with their sizes
-        self.banned: set[int] = set()  # ops that make inputs which must not
+        self.banned: set[int] = set()  # ops that make inputs which may not be saved
         self.frontier = [-timeline.producer[value]]  # a heap of ops that could join
         self._seen = {timeline.producer[value]}
         self.grow()

@@ -1,4 +1,4 @@
-"""The cheapest set of values to hand from forward to backward, among ops that cost nothing."""
+"""Finds the cheapest set of values to hand from forward to backward, among ops that cost nothing."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import networkx
-from networkx.algorithms.flow import boykov_kolmogorov
+from networkx.algorithms.flow import boykov_kolmogorov, minimum_cut
 
 T = TypeVar("T", bound=Hashable)
 
@@ -14,7 +14,7 @@ T = TypeVar("T", bound=Hashable)
 def min_cut(
     inputs: Mapping[T, Sequence[T]], weights: Mapping[T, int], needed: Collection[T]
 ) -> set[T]:
-    """Which of the ops in `inputs` backward should compute, so that the saved weight is least.
+    """Returns the ops in `inputs` that backward should compute, so that the saved weight is least.
 
     Backward reads the `needed` values. A value with no entry in `inputs` is always made in forward.
     Of equal cuts, the one that computes least in backward wins. Each group of connected ops is solved
@@ -35,13 +35,10 @@ def min_cut(
             if value in needed:
                 flow.add_edge((value, "read"), "backward")
             if value in inputs:
-                flow.add_edges_from(
-                    ((a, "read"), (value, "made")) for a in inputs[value] if a in group
-                )
+                args = [arg for arg in inputs[value] if arg in group]
+                flow.add_edges_from(((arg, "read"), (value, "made")) for arg in args)
             else:
                 flow.add_edge("forward", (value, "made"))
-        _, (_, after) = networkx.minimum_cut(
-            flow, "forward", "backward", flow_func=boykov_kolmogorov
-        )
+        _, (_, after) = minimum_cut(flow, "forward", "backward", flow_func=boykov_kolmogorov)
         late.update(value for value in group if value in inputs and (value, "made") in after)
     return late

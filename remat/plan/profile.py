@@ -1,4 +1,4 @@
-"""Memory over time, under point edits."""
+"""Tracks memory over a timeline's stages, so that an edit to one costs only a logarithm."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Profile:
         return self._rise[1]
 
     def last_above(self, limit: int, stages: int) -> tuple[int, int] | None:
-        """The last of the first `stages` stages to exceed `limit`, and the memory at its start."""
+        """Returns the last of the first `stages` stages to exceed `limit`, and its starting memory."""
         if self._rise[1] <= limit:
             return None
         node, before, first, width = 1, 0, 0, self._leaves

@@ -14,7 +14,7 @@ _SHRINKS = 4
 
 
 def reorder(problem: Problem) -> tuple[Problem, list[int]]:
-    """The problem with a better order of first occurrences, and where each op came from.
+    """Returns the problem with its ops in a better order, and the old index of each op.
 
     Autograd makes a layer's input gradient before its weight gradient, so that both the saved input
     and its gradient are alive at once. Here an op that shrinks its inputs runs as soon as it can.

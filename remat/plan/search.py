@@ -1,7 +1,7 @@
 """Finds the fastest schedule within a budget, or the smallest one.
 
-The search is a heuristic: a greedy sweep, then rounds that undo a few of its choices and sweep again.
-It is bounded by counted steps and seeded, so the same problem always gives the same schedule.
+The search is a heuristic: a greedy sweep, then rounds that undo a few of its evictions and sweep again.
+It is seeded and bounded by a count of its work, so the same problem always gives the same schedule.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _ROUGHNESS = 24  # a rough search spends this many times less on improving its p
 
 
 def fastest(problem: Problem, budget: int | None = None, room: int = 0) -> Schedule:
-    """The fastest schedule found that fits, or else the `smallest`.
+    """Returns the fastest schedule found that fits, or else the one with the least peak.
 
     Soft bans are lifted only if nothing fits with them. Up to `room` bytes are left free between the
     two passes, as far as the budget allows.
@@ -33,7 +33,7 @@ def fastest(problem: Problem, budget: int | None = None, room: int = 0) -> Sched
 
 
 def nearest(problem: Problem, budget: int, room: int) -> Schedule:
-    """For when none is `fitting`: it gives up `room` first, and then the budget."""
+    """Returns the closest schedule when none fits. It gives up `room` first, and then the budget."""
     timeline = _least(problem)
     budget = max(budget, timeline.peak)
     timeline.leave_room(min(room, budget - timeline.peak))
@@ -42,7 +42,7 @@ def nearest(problem: Problem, budget: int, room: int) -> Schedule:
 
 
 def fitting(problem: Problem, budget: int, room: int, *, rough: bool = False) -> Schedule | None:
-    """The fastest schedule found that fits and leaves all of `room`, if any."""
+    """Returns the fastest schedule found that fits and leaves all of `room`, if there is one."""
     for variant in _variants(problem):
         timeline = _start(variant)
         timeline.leave_room(room)
@@ -53,7 +53,7 @@ def fitting(problem: Problem, budget: int, room: int, *, rough: bool = False) ->
 
 
 def smallest(problem: Problem, *, rough: bool = False) -> Schedule:
-    """The schedule with the least peak found within `MAX_EXTRA_FORWARDS`."""
+    """Returns the schedule with the least peak found within `MAX_EXTRA_FORWARDS`."""
     timeline = _least(problem)
     _improve(timeline, timeline.peak, rough=rough)
     return timeline.schedule()
@@ -66,7 +66,7 @@ def _variants(problem: Problem) -> list[Problem]:
 
 
 def _start(problem: Problem) -> Timeline:
-    """Each op runs once, but for those whose outputs may not be saved."""
+    """Returns the timeline that recomputes only the values that may not be saved."""
     timeline = Timeline(problem)
     banned = [v for v, value in enumerate(problem.values) if value.save_ban]
     saved = [value for value in banned if timeline.is_saved(value)]
@@ -79,7 +79,7 @@ def _start(problem: Problem) -> Timeline:
 
 
 def _fit(timeline: Timeline, budget: int, tries: int) -> bool:
-    """Sweep from the timeline as it is, with other biases if that fails. A failure changes nothing."""
+    """Sweeps the timeline under a budget, with other biases if that fails. A failure changes nothing."""
     if budget < floor(timeline.problem):
         return False
     mark, rng = timeline.mark(), random.Random(0)
@@ -112,7 +112,7 @@ def _bisect(problem: Problem) -> Timeline:
 
 
 def floor(problem: Problem) -> int:
-    """No schedule gets under an op's own inputs and outputs, beside what the caller holds."""
+    """Returns a lower bound on the peak: an op's inputs and outputs, plus what the caller holds."""
     highest = returned = 0
     for op in problem.ops:
         returned += sum(problem.sizes[v] for v in op.outputs if problem.values[v].returned)
@@ -124,20 +124,19 @@ def floor(problem: Problem) -> int:
 
 def _sweep(timeline: Timeline, budget: int, bias: Bias) -> bool:
     forward = timeline.problem.forward_cost
-    max_cost = max(
-        MAX_EXTRA_FORWARDS * forward - timeline.problem.surcharge, timeline.forced_cost + forward
-    )
+    allowed = MAX_EXTRA_FORWARDS * forward - timeline.problem.surcharge
+    max_cost = max(allowed, timeline.forced_cost + forward)
     max_steps = 2000 + 40 * timeline.width
     return sweep(timeline, budget, max_cost=max_cost, max_steps=max_steps, bias=bias)
 
 
 def _allowance(timeline: Timeline) -> int:
-    """Steps to spend on trying again. Large problems need few: there, one choice matters little."""
+    """Returns the work to spend on retries. In a large problem one eviction matters little."""
     return min(1000 * timeline.width, 60_000 if timeline.width <= _LARGE else 25_000)
 
 
 def _prune(timeline: Timeline, budget: int, rng: random.Random | None = None) -> None:
-    """Remove the repeats that the budget does not need, dearest first."""
+    """Removes the repeats that the budget does not need, dearest first."""
     problem = timeline.problem
     by_byte = rng is None or rng.random() < 0.5
 
@@ -153,7 +152,7 @@ def _prune(timeline: Timeline, budget: int, rng: random.Random | None = None) ->
 
 
 def _remove(timeline: Timeline, time: int) -> bool:
-    """Remove a repeat, unless it is gone already or a ban needs it."""
+    """Removes a repeat, unless it is gone already or a ban needs it. Returns whether it did."""
     if time not in timeline.repeats:
         return False
     mark = timeline.mark()
@@ -166,7 +165,7 @@ def _remove(timeline: Timeline, time: int) -> bool:
 
 
 def _improve(timeline: Timeline, budget: int, *, rough: bool) -> None:
-    """Disturb the plan and repair it, for as long as that pays."""
+    """Disturbs the plan and repairs it, for as long as that pays."""
     _prune(timeline, budget)
     rng = random.Random(0)
     deadline = timeline.steps + _allowance(timeline) // (_ROUGHNESS if rough else 1)
@@ -187,7 +186,7 @@ def _improve(timeline: Timeline, budget: int, *, rough: bool) -> None:
 
 
 def _disturb(timeline: Timeline, budget: int, rng: random.Random) -> bool:
-    """Undo some evictions, or all, and sweep again with other preferences."""
+    """Undoes some evictions, and sweeps again with other preferences. Returns whether that fits."""
     repeats = sorted(timeline.repeats)
     weights = [timeline.price[time % timeline.width] + 1e-12 for time in repeats]
     undone = rng.choices(repeats, weights, k=rng.choice((1, 1, 2, 4, 16)))
@@ -205,7 +204,7 @@ def _disturb(timeline: Timeline, budget: int, rng: random.Random) -> bool:
 
 
 def _score(timeline: Timeline) -> tuple[float, int]:
-    """Summed afresh, so that rounding cannot tell equal plans apart."""
+    """Returns the price and the peak. The price is summed afresh, so that equal plans tie exactly."""
     return math.fsum(timeline.price[t % timeline.width] for t in timeline.repeats), timeline.peak
 
 

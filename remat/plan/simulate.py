@@ -1,4 +1,4 @@
-"""The single definition of a schedule's peak and cost, and of what makes one valid."""
+"""Defines a schedule's peak and cost, before transfers are overlapped, and what makes one valid."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from remat.plan.problem import Ban, Problem, Schedule
 
 @dataclass
 class Lifetime:
-    """One occurrence of a value. Steps are positions in the schedule."""
+    """The span of one occurrence of a value, as positions in the schedule."""
 
     value: int
     born: int
@@ -21,10 +21,12 @@ class Lifetime:
 
 @dataclass(frozen=True)
 class Simulation:
+    """The memory and the added time of one schedule."""
+
     lifetimes: list[Lifetime]
-    memory: list[int]  # bytes held while each step runs
+    memory: list[int]  # bytes held at each position in the schedule
     added_cost: float  # of every occurrence but the first of each op
-    boundary: int  # the step at which forward has ended
+    boundary: int  # the position at which forward has ended
 
     @property
     def peak(self) -> int:
@@ -39,21 +41,21 @@ class Simulation:
         """The values that forward makes and backward reads."""
         return {life.value for life in self.lifetimes if life.born < self.boundary < life.last_read}
 
-    def live_at(self, step: int) -> list[int]:
-        return [life.value for life in self.lifetimes if life.born <= step <= life.freed_after]
+    def live_at(self, position: int) -> list[int]:
+        return [each.value for each in self.lifetimes if each.born <= position <= each.freed_after]
 
 
 class InvalidScheduleError(AssertionError):
-    """A bug in the planner: no input should lead to one."""
+    """Raised for a bug in the planner: no input should lead to one."""
 
 
 def simulate(problem: Problem, schedule: Schedule) -> Simulation:
-    """An op holds its inputs, outputs and scratch at once. A value is freed after its last use."""
+    """Simulates a schedule. An op holds its inputs, outputs and scratch; a value dies at last use."""
     lifetimes: list[Lifetime] = []
     latest: dict[int, Lifetime] = {}
     ran: set[int] = set()
     added_cost = 0.0
-    for step, index in enumerate(schedule):
+    for position, index in enumerate(schedule):
         op, again = problem.ops[index], index in ran
         ran.add(index)
         added_cost += op.replay_cost * again
@@ -61,11 +63,12 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
             if value not in latest:
                 name = problem.values[value].name
                 raise InvalidScheduleError(f"{op.name} reads {name} before it is made")
-            latest[value].last_read = step
-            latest[value].freed_after = max(latest[value].freed_after, step)
+            latest[value].last_read = position
+            latest[value].freed_after = max(latest[value].freed_after, position)
         for value in op.outputs:
             with_caller = problem.values[value].returned and not again
-            latest[value] = Lifetime(value, step, step, len(schedule) - 1 if with_caller else step)
+            freed_after = len(schedule) - 1 if with_caller else position
+            latest[value] = Lifetime(value, position, position, freed_after)
             lifetimes.append(latest[value])
 
     allocated, freed = [0] * len(schedule), [0] * len(schedule)
@@ -81,7 +84,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
 
 
 def finishing_times(problem: Problem, schedule: Schedule) -> list[float]:
-    """When each step ends."""
+    """Returns the time at which the op at each position ends."""
     costs, ran = [], set()
     for index in schedule:
         costs.append(problem.ops[index].replay_cost if index in ran else problem.ops[index].cost)
@@ -90,7 +93,7 @@ def finishing_times(problem: Problem, schedule: Schedule) -> list[float]:
 
 
 def check(problem: Problem, schedule: Schedule) -> Simulation:
-    """Simulate a schedule, and raise unless it runs the whole step and obeys every hard ban."""
+    """Simulates a schedule, and raises unless it runs the whole graph and obeys every hard ban."""
     runs = Counter(schedule)
     if list(runs) != list(range(len(problem.ops))):
         raise InvalidScheduleError("the first occurrences are not the problem's ops, in order")

@@ -28,7 +28,7 @@ def by_rate(value: int, eviction: Eviction, excess: int) -> float:
 def sweep(
     timeline: Timeline, budget: int, *, max_cost: float, max_steps: int, bias: Bias = by_rate
 ) -> bool:
-    """Evict until the peak is within `budget`. Returns whether it is."""
+    """Evicts values until the peak is within `budget`. Returns whether it is."""
     queue = _Queue(timeline)
     deadline = timeline.steps + max_steps
     while overrun := timeline.last_overrun(budget):
@@ -43,7 +43,7 @@ def sweep(
 def _relieve(
     timeline: Timeline, queue: _Queue, budget: int, time: int, excess: int, bias: Bias
 ) -> bool:
-    """Make the best eviction that lowers the memory at `time`."""
+    """Makes the best eviction that lowers the memory at `time`. Returns whether there was one."""
     while entry := queue.pop():
         value, attempt, rank = entry
         if not is_idle(timeline, value, time):
@@ -69,7 +69,7 @@ def _relieve(
 
 
 class _Queue:
-    """Values that may be idle at the cursor, by the rank they had when last looked at."""
+    """A heap of the values that may be idle at the cursor, by the rank they had when last seen."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -109,7 +109,7 @@ class _Queue:
         return self._heap[0][1] if self._heap and self._heap[0][0] <= may_overrun else math.inf
 
     def reconsider(self, eviction: Eviction) -> None:
-        """Look again at the values whose eviction this one may have made cheaper."""
+        """Queues again the values whose eviction this one may have made cheaper."""
         timeline = self._timeline
         values = {value for time in eviction.add for value in timeline.inputs_at(time)}
         for kept in eviction.kept:

@@ -1,8 +1,8 @@
 """A schedule that is cheap to edit.
 
 Stage `s` runs any earlier ops again, in their order, and then op `s` for the first time. This is the
-form of Checkmate (Jain et al., 2020). An occurrence of op `i` in stage `s` has the time
-`s * len(ops) + i`, so adding or removing one moves no other.
+encoding of Checkmate (Jain et al., 2020). An occurrence of op `i` in stage `s` has the time
+`s * len(ops) + i`, so adding or removing one moves no other. Any but the first is called a repeat.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from remat.plan.profile import Profile
 
 
 def penalty(problem: Problem) -> float:
-    """One overruled preference outweighs any amount of time."""
+    """Returns the price of overruling one preference, which outweighs any amount of time."""
     return 10 * problem.cost + 1
 
 
 def prices(problem: Problem) -> list[float]:
-    """Of running each op again."""
+    """Returns the price of recomputing or reloading each op, with the penalty if that is soft-banned."""
     return [
         (op.cost if op.reload is None else op.reload)
         + penalty(problem) * (op.recompute_ban is Ban.SOFT)
@@ -30,6 +30,8 @@ def prices(problem: Problem) -> list[float]:
 
 
 class Timeline:
+    """A schedule that keeps its peak and cost up to date as repeats are added, removed and undone."""
+
     def __init__(self, problem: Problem) -> None:
         ops = problem.ops
         self.problem = problem
@@ -42,7 +44,7 @@ class Timeline:
         self.runs = [[index * (width + 1)] for index in range(width)]  # sorted times, per op
         self.reads: list[list[int]] = [[] for _ in problem.values]  # sorted times, per value
         self.repeats: set[int] = set()
-        self.added_cost = self.added_price = 0.0
+        self.added_cost = 0.0
         self.forced_cost = 0.0  # the part of that which bans demand, whatever the budget
         self.steps = 0  # work done so far, by which the search is bounded
 
@@ -62,7 +64,7 @@ class Timeline:
         return tuple(time % self.width for stage in self._stages for time in stage)
 
     def leave_room(self, room: int) -> None:
-        """Let the caller take `room` more bytes between the two passes."""
+        """Lets the caller take `room` more bytes between the two passes."""
         boundary = self.problem.boundary
         self._scratch[boundary] = self.problem.ops[boundary].scratch + room
         self._stale.add(boundary)
@@ -78,7 +80,7 @@ class Timeline:
         return self.replay_reads[index] if self.is_repeat(time) else self.problem.ops[index].inputs
 
     def lifetime(self, value: int, time: int) -> tuple[int, int]:
-        """When the occurrence of `value` that is current at `time` is made and last read."""
+        """Returns when the occurrence of `value` that is current at `time` is made and last read."""
         runs, reads = self.runs[self.producer[value]], self.reads[value]
         following = bisect_right(runs, time)
         born = runs[following - 1]
@@ -101,7 +103,7 @@ class Timeline:
         return self._fresh_profile().peak
 
     def last_overrun(self, budget: int) -> tuple[int, int] | None:
-        """The last time at which more than `budget` is held, and by how much."""
+        """Returns the last time at which more than `budget` is held, and by how much."""
         found = self._fresh_profile().last_above(budget, self.width)
         if found is None:
             return None
@@ -115,7 +117,7 @@ class Timeline:
         return overrun
 
     def edit(self, add: Collection[int] = (), remove: Collection[int] = ()) -> None:
-        """Add and remove repeats, then remove those that are no longer read."""
+        """Adds and removes repeats, and then removes those that are no longer read."""
         while add or remove:
             self._journal.append((add, remove))
             self._apply(add, remove)
@@ -158,7 +160,6 @@ class Timeline:
                 for value in self.replay_reads[op]:
                     change(self.reads[value], time)
                 self.added_cost += sign * ops[op].replay_cost
-                self.added_price += sign * self.price[op]
                 self._stale.add(stage)
         self.repeats.difference_update(remove)
         self.repeats.update(add)

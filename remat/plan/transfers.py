@@ -1,4 +1,4 @@
-"""Which ops to read back from off the device in place of running them again, and when tensors move."""
+"""Chooses which ops to reload from off the device instead of recomputing, and when tensors move."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from remat.plan.problem import Ban, Link, Problem, Schedule
 from remat.plan.simulate import Lifetime, Simulation, finishing_times
 
-_MAX_STEPS = 64  # that one transfer runs beside
-_DEARER = (0, 1, 4)  # times the compute behind a value than a round trip, for it to be offloaded
+_MAX_OVERLAP = 64  # ops that one transfer may run beside
+_DEARER = (0, 1, 4)  # a value is offloaded if recomputing it costs this many round trips
 
 
 @dataclass(frozen=True)
 class Move:
-    """A transfer begins after step `start` and is waited for after step `end`."""
+    """A transfer that begins after position `start`, and is waited for after position `end`."""
 
     value: int
     start: int
@@ -29,10 +29,10 @@ class TransferSchedule:
 
 
 def offloading(problem: Problem) -> Iterator[Problem]:
-    """The problem with ever fewer of the ops that may be offloaded switched to that.
+    """Yields variants of the problem, in each of which another set of ops is offloaded.
 
-    How much of a transfer can hide behind compute depends on how many there are, so each choice is made
-    at several prices. The first has them all.
+    How much of a transfer can hide behind compute depends on how many there are, so the sets are chosen
+    at several prices. The first variant offloads every op that it may.
     """
     link, seen = problem.link, {frozenset[int]()}
     if link is None:
@@ -42,12 +42,9 @@ def offloading(problem: Problem) -> Iterator[Problem]:
             chosen = _worth_offloading(problem, link, dearer * share)
             if chosen not in seen:
                 seen.add(chosen)
-                ops = (
-                    op.reloading(share * _round_trip(problem, link, index))
-                    if index in chosen
-                    else op
-                    for index, op in enumerate(problem.ops)
-                )
+                ops = list(problem.ops)
+                for index in chosen:
+                    ops[index] = ops[index].reloading(share * _round_trip(problem, link, index))
                 yield replace(problem, ops=tuple(ops))
 
 
@@ -57,7 +54,7 @@ def _round_trip(problem: Problem, link: Link, index: int) -> float:
 
 
 def _worth_offloading(problem: Problem, link: Link, factor: float) -> frozenset[int]:
-    """Of what backward reads, the ops with enough compute since the last one that is offloaded."""
+    """Returns the ops that backward reads, and that follow enough compute since the last one chosen."""
     read = {value for op in problem.ops[problem.boundary :] for value in op.inputs}
     behind: dict[int, float] = {}
     chosen = set()
@@ -77,7 +74,7 @@ def _worth_offloading(problem: Problem, link: Link, factor: float) -> frozenset[
 def overlap(
     problem: Problem, schedule: Schedule, simulation: Simulation, limit: int | None
 ) -> tuple[Simulation, TransferSchedule]:
-    """Let each transfer run beside as much compute as it needs, as far as `limit` has room for it.
+    """Lets each transfer run beside as much compute as it needs, as far as `limit` has room for it.
 
     With no limit, there is room for one more tensor than the schedule holds.
     """
@@ -122,7 +119,7 @@ class _Channel:
     def send(self, life: Lifetime) -> Move:
         done = max(self._ends[life.born], self._free_at) + self._take(life)
         end = life.born
-        while self._ends[end] < done and end + 1 < min(self._boundary, life.born + _MAX_STEPS):
+        while self._ends[end] < done and end + 1 < min(self._boundary, life.born + _MAX_OVERLAP):
             if end >= life.freed_after and not self._hold(life, end + 1):
                 break
             end += 1
@@ -135,7 +132,7 @@ class _Channel:
     def fetch(self, life: Lifetime) -> Move:
         start = end = life.born - 1
         begun = min(self._ends[end], self._free_at) - self._take(life)
-        while self._ends[start] > begun and start > max(self._boundary, end - _MAX_STEPS):
+        while self._ends[start] > begun and start > max(self._boundary, end - _MAX_OVERLAP):
             if not self._hold(life, start):
                 break
             start -= 1
@@ -149,8 +146,8 @@ class _Channel:
         self._busy += seconds
         return seconds
 
-    def _hold(self, life: Lifetime, step: int) -> bool:
-        held = self.memory[step] + self._sizes[life.value]
+    def _hold(self, life: Lifetime, position: int) -> bool:
+        held = self.memory[position] + self._sizes[life.value]
         if held <= self._limit:
-            self.memory[step] = held
+            self.memory[position] = held
         return held <= self._limit

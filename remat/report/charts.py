@@ -1,4 +1,4 @@
-"""A report's charts, as inline SVG. Their colours come from the page's style."""
+"""Draws a report's charts as inline SVG. Their colours come from the page's style."""
 
 from __future__ import annotations
 
@@ -29,9 +29,8 @@ class _Chart:
 
     def dot(self, kind: str, x: float, y: float, tip: str) -> None:
         cx, cy = self.at(x, y)
-        self._parts.append(
-            f'<circle class="{kind}" cx="{cx}" cy="{cy}" r="4.5"><title>{tip}</title></circle>'
-        )
+        title = f"<title>{tip}</title>"
+        self._parts.append(f'<circle class="{kind}" cx="{cx}" cy="{cy}" r="4.5">{title}</circle>')
 
     def text(self, text: str, x: float, y: float, anchor: str = "middle") -> None:
         self._parts.append(f'<text x="{x}" y="{y}" text-anchor="{anchor}">{text}</text>')
@@ -50,7 +49,7 @@ class _Chart:
 
 
 def memory_chart(graph: GraphReport) -> str:
-    """Time is in steps with no policy and no budget, so that a plan's line ends that much later."""
+    """Draws memory over time. The unit is the baseline step, so a slower plan's line ends later."""
     length = 1 + graph.added_compute
     top = 1.05 * max(*graph.memory, *graph.baseline_memory)
     chart = _Chart("Memory over the step", length, top)

@@ -24,9 +24,9 @@ class Measurement:
 
 
 def measure(step: Callable[[], object], device: torch.device | str | None = None) -> Measurement:
-    """Run `step()` once, and read the most that it held at once above what was held before.
+    """Runs `step()` once, and reads the most that it held at once above what was held before.
 
-    Clear gradients first, and take the steps that compile. The `device` is by default the accelerator if
+    First run the steps that compile, and clear gradients. The `device` is by default the accelerator if
     that holds any tensor, and otherwise the CPU, where only the calling thread is seen. What CUDA graphs
     keep for their replays counts too.
     """
@@ -56,6 +56,6 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
 
 def _in_use() -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return (
-        accelerator if accelerator and torch.accelerator.memory_allocated() else torch.device("cpu")
-    )
+    if accelerator and torch.accelerator.memory_allocated():
+        return accelerator
+    return torch.device("cpu")

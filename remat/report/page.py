@@ -1,4 +1,4 @@
-"""A report as HTML, with no script and nothing to fetch."""
+"""Renders a report as HTML, with no script and nothing to fetch."""
 
 from __future__ import annotations
 
@@ -60,15 +60,13 @@ def fragment(
     eager: Sequence[EagerReport],
     outlook: DeviceEstimate | None,
 ) -> str:
-    """`graphs` are by title."""
+    """Renders a report for a page or a notebook to embed. `graphs` are keyed by their titles."""
     parts = _paragraphs(table.render_step(step).splitlines()) if step else []
     for title, graph in graphs.items():
         heading, *lines = table.summary(title, graph)
         notes = [f"note: {note}" for note in outlook.notes] if outlook else []
         parts += [f"<h2>{escape(heading)}</h2>", *_paragraphs(lines + notes)]
-        panels = (
-            f"<div><h3>{name}</h3>{content}</div>" for name, content in _panels(graph, outlook)
-        )
+        panels = (f"<div><h3>{name}</h3>{html}</div>" for name, html in _panels(graph, outlook))
         parts += ['<div class="panels">', *panels, "</div>", *_tensors(graph)]
     parts += _paragraphs([] if graphs else [table.NO_GRAPH])
     parts += _paragraphs(map(table.render_eager, eager))
@@ -84,10 +82,8 @@ def _panels(graph: GraphReport, outlook: DeviceEstimate | None) -> Iterator[tupl
         curve, key = outlook.curve, "Each point is a plan."
     else:
         curve, key = (Point(graph.baseline_peak_bytes, 0),), "remat.explain gives the whole curve."
-    yield (
-        "Added time against peak",
-        f"{curve_chart(curve, chosen)}<p>This plan is orange. {key}</p>",
-    )
+    caption = f"<p>This plan is orange. {key}</p>"
+    yield "Added time against peak", curve_chart(curve, chosen) + caption
     yield "What makes up the peak", _bars(graph.at_peak)
     if outlook:
         yield f"On {escape(outlook.device)}", _bars(table.on_device(outlook, graph.peak_bytes))
@@ -107,9 +103,8 @@ def _tensors(graph: GraphReport) -> Iterator[str]:
     def line(tag: str, cells: Sequence[str]) -> str:
         kinds = ("number" if name in table.RIGHT_ALIGNED else "text" for name in table.HEADER)
         pairs = zip(kinds, cells, strict=True)
-        return (
-            "<tr>" + "".join(f'<{tag} class="{k}">{escape(c)}</{tag}>' for k, c in pairs) + "</tr>"
-        )
+        inner = "".join(f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for kind, cell in pairs)
+        return f"<tr>{inner}</tr>"
 
     if rows := table.rows(graph):
         yield '<h3>What happens to each module\'s tensors</h3><div class="scroll"><table>'

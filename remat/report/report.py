@@ -1,4 +1,4 @@
-"""The report as users get it."""
+"""Defines `Report`, the object through which users read, print and save remat's plans."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Report:
 
     @property
     def peak_bytes(self) -> int:
-        """The predicted peak of the step. Of graphs that share no budget, the highest."""
+        """The predicted peak of the step, or the highest of any graph if they share no budget."""
         return max((part.peak_bytes for part in self._parts), default=0)
 
     @property
@@ -55,7 +55,7 @@ class Report:
         return [loop for graph in self.graphs for loop in graph.sliced]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, ready for `json.dump`."""
+        """Returns the report as plain data, ready for `json.dump`."""
         return {
             "version": FORMAT_VERSION,
             "peak_bytes": self.peak_bytes,
@@ -66,7 +66,7 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: Any) -> Report:
-        """The inverse of `to_dict`."""
+        """Rebuilds a report from what `to_dict` returned."""
         version = data.get("version") if isinstance(data, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise ValueError(f"this report has format version {version}. Upgrade remat to read it.")
@@ -78,7 +78,7 @@ class Report:
             raise ValueError(f"this is not a report that remat saved: {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As a page if the name ends in .html, and otherwise as JSON, which `load` reads."""
+        """Writes a page if the name ends in .html, and otherwise JSON, which `load` reads."""
         is_page = Path(path).suffix.lower() in (".html", ".htm")
         text = self.to_html() if is_page else json.dumps(self.to_dict())
         Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -88,12 +88,11 @@ class Report:
         try:
             return cls.from_dict(json.loads(Path(path).read_bytes()))
         except ValueError as error:
-            raise ValueError(
-                f"cannot load {os.fspath(path)!r} as a JSON report: {error}"
-            ) from error
+            message = f"cannot load {os.fspath(path)!r} as a JSON report: {error}"
+            raise ValueError(message) from error
 
     def to_html(self) -> str:
-        """A page that needs no other file."""
+        """Returns the report as an HTML page that needs no other file."""
         return page.document(self._repr_html_())
 
     @property
@@ -102,10 +101,9 @@ class Report:
 
     @property
     def _titled(self) -> dict[str, GraphReport]:
-        several = len(self.graphs) > 1
-        return {
-            f"remat, graph {i}" if several else "remat": g for i, g in enumerate(self.graphs, 1)
-        }
+        if len(self.graphs) == 1:
+            return {"remat": self.graphs[0]}
+        return {f"remat, graph {i}": graph for i, graph in enumerate(self.graphs, 1)}
 
     def _repr_html_(self) -> str:
         return page.fragment(self._titled, self.step, self.eager, self.outlook)

@@ -1,4 +1,4 @@
-"""A report as text."""
+"""Renders a report as text."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from remat.report.records import (
 
 HEADER = ("module", "op", "action", "count", "size", "reason", "source")
 RIGHT_ALIGNED = {"count", "size"}
-
 
 NO_GRAPH = (
     "remat has seen no training graph yet. Run a step with gradients enabled first. If you have, "
@@ -89,9 +88,8 @@ def render_outlook(outlook: DeviceEstimate, peak: int) -> str:
 
 
 def render_eager(eager: EagerReport) -> str:
-    return (
-        f"runs eagerly, with nothing recomputed: {eager.function} ({eager.source}): {eager.reason}"
-    )
+    function = f"{eager.function} ({eager.source})"
+    return f"runs eagerly, with nothing recomputed: {function}: {eager.reason}"
 
 
 class _Row(NamedTuple):
@@ -117,27 +115,21 @@ class _Row(NamedTuple):
 
 
 def rows(graph: GraphReport) -> list[tuple[str, ...]]:
-    """Numbered modules that are treated alike share a row."""
+    """Returns the table's rows. Numbered modules that are treated alike share one."""
     groups = defaultdict(list)
     for row in (*map(_Row.of_loop, graph.sliced), *map(_Row.of_tensor, graph.tensors)):
         op = row.op.removeprefix("aten.").removesuffix(".default")
         family = tuple(re.split(r"(?<![^.])\d+(?![^.])", row.module, maxsplit=1))
         groups[family, op, row.action, row.reason, PurePath(row.source).name].append(row)
-    return [
-        (
-            _modules(group),
-            op,
-            action,
-            str(len(group)),
-            format_bytes(sum(t.bytes for t in group)),
-            *rest,
-        )
-        for (_, op, action, *rest), group in groups.items()
-    ]
+    table: list[tuple[str, ...]] = []
+    for (_, op, action, reason, source), group in groups.items():
+        size = format_bytes(sum(row.bytes for row in group))
+        table.append((_modules(group), op, action, str(len(group)), size, reason, source))
+    return table
 
 
 def _modules(group: Sequence[_Row]) -> str:
-    """`h.0.mlp`, `h.1.mlp` and `h.3.mlp` become `h.{0-1,3}.mlp`."""
+    """Names a row's modules: `h.0.mlp`, `h.1.mlp` and `h.3.mlp` become `h.{0-1,3}.mlp`."""
     paths = [path.split(".") for path in dict.fromkeys(tensor.module for tensor in group)]
     if len(paths) == 1:
         return group[0].module or "-"

@@ -1,4 +1,4 @@
-"""Checkpointing that follows measured memory."""
+"""Adapts which layers are checkpointed to the memory that each step is measured to use."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from remat.strategies.arguments import positive_int, ratio
 from remat.strategies.config import CheckpointConfig
 from remat.strategies.strategy import CheckpointStrategy
 
-# Shares of the target. Samples miss what a kernel takes while it runs, so the aim is under it.
+# These are fractions of the target. Samples miss a kernel's temporaries, so the aim is below 1.
 _TOO_HIGH, _AIM, _FAR_UNDER = 0.95, 0.9, 0.7
 _RECENT_STEPS = 10
 
 
 @dataclass(frozen=True)
 class MemoryStats:
-    """A step's usage is its peak, as a share of the capacity."""
+    """The memory usage of recent steps. A step's usage is its peak, as a fraction of the capacity."""
 
     current_usage: float  # of the last step
     peak_usage: float  # of the recent steps under the present strategy
@@ -36,7 +36,7 @@ class MemoryStats:
         return self.current_usage <= self.target_usage + tolerance
 
     def efficiency_score(self) -> float:
-        """1 on the target, falling towards 0 on either side of it."""
+        """Returns 1 if usage is on the target, falling towards 0 on either side of it."""
         low, high = sorted((self.current_usage, self.target_usage))
         return low / high
 
@@ -59,7 +59,7 @@ class AutoCheckpointer:
 
     Args:
         initial_strategy: Used until the first adaptation. By default nothing is checkpointed.
-        target_memory_ratio: The share of the capacity to stay under.
+        target_memory_ratio: The fraction of the capacity to stay under.
         capacity: What a step may hold above what was held as it began, in bytes or as "6GiB".
             Without it, everything on the device counts, against the device's size.
     """
@@ -84,12 +84,12 @@ class AutoCheckpointer:
         self._savings: dict[int, float] = {}  # of checkpointing a layer, per byte of its output
 
     def with_adaptation_frequency(self, n: int) -> AutoCheckpointer:
-        """Adapt between steps, once `n` layers have run since the last time."""
+        """Sets how many layers run between adaptations, which happen only between steps."""
         self._frequency = positive_int("the adaptation frequency", n)
         return self
 
     def checkpointer(self) -> CheckpointConfig:
-        """The live config. A change to it holds until usage next calls for an adaptation."""
+        """Returns the live config. A change to it holds until usage next calls for an adaptation."""
         return self._config
 
     def get_memory_stats(self) -> MemoryStats:
@@ -101,7 +101,7 @@ class AutoCheckpointer:
         return MemoryStats(usages[-1], max(usages), average, self._target, len(step.checkpointed))
 
     def auto_step(self, depth: int, input: Any, forward_fn: Callable[[Any], Any]) -> Any:
-        """Run layer number `depth`. A number no higher than the last one starts a new step."""
+        """Runs layer number `depth`. A number no higher than the last one starts a new step."""
         positive_int("depth", depth, least=0)
         if not callable(forward_fn):
             raise TypeError(f"forward_fn must be callable, not a {type(forward_fn).__name__}")
@@ -137,7 +137,7 @@ class AutoCheckpointer:
         return _Step(device, base=allocated_bytes(device) if self._capacity else 0)
 
     def _adapt(self, last: _Step) -> None:
-        """Go straight to the set that is predicted to meet the aim, which is why this settles.
+        """Switches straight to the layers that are predicted to meet the aim, and so converges.
 
         Early layers come first, since their memory is held longest.
         """
@@ -162,7 +162,7 @@ class AutoCheckpointer:
             self._recent.clear()
 
     def _saving(self, step: _Step, depth: int) -> float:
-        """A layer that never ran plainly is taken to be like the largest that did, if any."""
+        """Estimates what checkpointing a layer saves. An unmeasured one is taken to save the most."""
         known = self._savings.get(depth, max(self._savings.values(), default=None))
         if known is None:
             return min(step.peak, self._target * self._room(step) * (_AIM - _FAR_UNDER))
@@ -176,7 +176,7 @@ class AutoCheckpointer:
 
 
 def _after_each_backward_op(inputs: Any, outputs: list[torch.Tensor], hook: Any) -> None:
-    """The step's peak comes in backward, when a layer's saved tensors and gradients are both held."""
+    """Hooks a layer's backward ops, where saved tensors and gradients together make the peak."""
     seen = {getattr(leaf, "grad_fn", None) for leaf in tree_leaves(inputs)} | {None}
     pending: list[Any] = [tensor.grad_fn for tensor in outputs]
     while pending:

@@ -10,7 +10,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules with weights that stand in a container beside others of their class.
+    """Returns the outermost modules with weights that share a container with others of their class.
 
     Stages that only hold such blocks, as a ResNet's do, give way to the blocks themselves.
     """
@@ -44,7 +44,7 @@ def _outermost(module: nn.Module, repeated: set[type]) -> list[nn.Module]:
 
 
 def _is_stage(module: nn.Module, inner: list[nn.Module]) -> bool:
-    """Whether nearly all of it is blocks that are more than a row of plain layers."""
+    """Returns whether nearly all of a module is blocks that are more than a row of plain layers."""
     deep = all(_has_own_logic(block) for block in inner)
     return bool(inner) and deep and _weights(inner) >= 0.9 * _weights([module])
 

@@ -1,4 +1,4 @@
-"""Checkpointing a list of layers in chunks."""
+"""Checkpoints a list of layers in chunks."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def checkpoint_sequential(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Run layers in `chunks` even runs, checkpointing all but the last, which backward needs first.
+    """Runs layers in even `chunks`, and checkpoints all but the last, which backward needs first.
 
     A callable that is not a sequence of layers is checkpointed whole. The first layer gets `args`, and
     the keywords that are not `checkpoint`'s own. PyTorch's names for the first three arguments,

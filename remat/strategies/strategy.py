@@ -1,4 +1,4 @@
-"""Which layers to checkpoint."""
+"""Defines the rules that pick which layers to checkpoint."""
 
 from __future__ import annotations
 
@@ -27,33 +27,33 @@ class CheckpointStrategy:
 
     @classmethod
     def uniform(cls, interval: int) -> CheckpointStrategy:
-        """Layers whose number divides by `interval`."""
+        """Picks the layers whose number divides by `interval`."""
         return cls("uniform", positive_int("the interval", interval))
 
     @classmethod
     def logarithmic(cls, base: float = 2) -> CheckpointStrategy:
-        """Layer 0, and those at the powers of `base`, rounded down."""
+        """Picks layer 0, and those at the powers of `base`, rounded down."""
         if not 1 < base < math.inf:
             raise ValueError(f"the base must be greater than 1, not {base}")
         return cls("logarithmic", base)
 
     @classmethod
     def memory_aware(cls, threshold: float) -> CheckpointStrategy:
-        """Any layer that starts with more than this share of memory in use."""
+        """Picks any layer that starts with more than this fraction of memory in use."""
         return cls("memory_aware", ratio("the threshold", threshold))
 
     @classmethod
     def custom(cls, pattern: Iterable[bool]) -> CheckpointStrategy:
-        """Layer `i` if `pattern[i]`, and none past the pattern's end."""
+        """Picks layer `i` if `pattern[i]`, and none past the pattern's end."""
         return cls("custom", tuple(map(bool, pattern)))
 
     @classmethod
     def selective(cls) -> CheckpointStrategy:
-        """Only the layers that a config lists in `checkpoint_layers`."""
+        """Picks only the layers that a config lists in `checkpoint_layers`."""
         return cls("selective")
 
     def should_checkpoint(self, layer: int, usage: float = 0.0) -> bool:
-        """`usage` is the share of memory in use."""
+        """Returns whether to checkpoint a layer, given the fraction of memory in use as `usage`."""
         if self.kind == "uniform":
             return layer % self.parameter == 0
         if self.kind == "logarithmic":

@@ -22,7 +22,7 @@ from remat._torch.inductor.patches import cannot_audit
 
 
 class Layout(NamedTuple):
-    """A tensor as a kernel gets it, which need not be as it was traced."""
+    """The layout in which a kernel gets a tensor, which need not be the one that was traced."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -39,7 +39,7 @@ class Allocate(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """A variable comes to keep alive what others do."""
+    """A variable starts to keep the memory of other variables alive."""
 
     name: str
     sources: tuple[str, ...]
@@ -188,7 +188,7 @@ def _library_call(kernel: Any) -> Iterator[Event]:
 
 
 def _column_sum(name: str, workspace: Any, sharers: int) -> ColumnSum:
-    """A mix-order reduction ends in one such sum for each of the results that share its workspace."""
+    """Describes a sum that ends a mix-order reduction, which has one per result in its workspace."""
     result = V.graph.get_buffer(name)
     columns = size_hint(result.get_numel())
     rows = size_hint(workspace.count) // (sharers * columns)
@@ -205,7 +205,6 @@ def _name(value: Any) -> str | None:
 
 
 def _layout(value: Any) -> Layout:
-    size, stride = (
-        tuple(map(size_hint, exprs)) for exprs in (value.get_size(), value.get_stride())
-    )
+    size = tuple(map(size_hint, value.get_size()))
+    stride = tuple(map(size_hint, value.get_stride()))
     return Layout(size, stride, value.get_dtype(), value.get_device())

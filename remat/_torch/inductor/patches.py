@@ -26,7 +26,7 @@ def cannot_audit(reason: str) -> RematError:
 
 
 class Patches:
-    """The changes made to one compile."""
+    """The set of changes made to one compile, with those that Inductor has yet to call."""
 
     def __init__(self) -> None:
         self._unproven: dict[str, Callable[[], bool]] = {}
@@ -62,7 +62,7 @@ class Patches:
 
 
 class Keyed:
-    """An object in Inductor's config. That is copied and pickled for cache keys: here, as `key`."""
+    """An object in Inductor's config, which is copied and pickled for cache keys, this one as `key`."""
 
     key: str
 
@@ -77,7 +77,7 @@ class Keyed:
 
 
 class Hook(Keyed, custom_graph_pass.CustomGraphPass, _SchedulerPass):
-    """A function as one of Inductor's passes. A compile is cached only if they are of its classes."""
+    """Wraps a function as an Inductor pass, since a compile with any other kind is not cached."""
 
     def __init__(self, function: Callable[[Any], Any], key: str) -> None:
         self.function, self.key = function, key

@@ -1,6 +1,6 @@
-"""Inductor's uniform random numbers on x86, eight at a time.
+"""Generates Inductor's uniform random numbers on x86, eight at a time.
 
-Its own code makes them one by one inside vectorised loops, which takes most of a dropout's time, and two
+Inductor makes them one by one inside vectorised loops, which takes most of a dropout's time, and two
 or three times as long in some kernels as in others. This gives the same numbers: the first word of
 Philox4x32-10 (Salmon et al., 2011), keyed by the seed, with the element's offset as the counter.
 """
@@ -64,9 +64,8 @@ def vectorised() -> Iterator[None]:
         if not (usable and is_vector) or getattr(seed, "is_vec", True):
             return stock(seed, offset)
         code, vector = BracesBuffer(), V.kernel._get_vec_type(torch.float32)
-        code.writelines(
-            _CODE.format(lanes=lanes, seed=seed, offset=offset, vector=vector).split("\n")
-        )
+        text = _CODE.format(lanes=lanes, seed=seed, offset=offset, vector=vector)
+        code.writelines(text.split("\n"))
         return code
 
     with mock.patch.object(cpp.CppVecOverrides, "rand", staticmethod(rand)):

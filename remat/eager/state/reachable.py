@@ -47,7 +47,7 @@ def not_plain(values: Any) -> Iterator[Any]:
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
-    """Those of an object of the user's."""
+    """Returns an object's `__dict__`, or None unless its class is the user's."""
     attributes = getattr(value, "__dict__", None) if _is_users(value.__class__) else None
     return attributes if isinstance(attributes, dict) else None
 
@@ -106,13 +106,13 @@ class Slots(MutableMapping[int, Any]):
 
 
 class ReachableState:
-    """Owned state belongs to a module or an argument. Loose state is in closures and globals."""
+    """The state that a function can reach: `owned` by modules and arguments, or `loose` elsewhere."""
 
     def __init__(self, function: Any, arguments: Iterable[Any]) -> None:
         self.modules: list[nn.Module] = []
         self.module_tables: list[dict[Any, Any]] = []
         self.owned: list[Any] = []  # lists, deques, dicts and objects' attributes
-        self.loose: list[tuple[Any, Iterable[Any] | None]] = []  # with the keys of interest
+        self.loose: list[tuple[Any, Iterable[Any] | None]] = []  # closures, globals; their keys
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.fixed: set[int] = set()  # ids of what is held where no stand-in can be put
         self.generators: list[StateAccessor] = []
@@ -155,7 +155,7 @@ class ReachableState:
             self._visit_container(name, attributes, True, depth + 1)
 
     def _visit_modules(self, root: nn.Module) -> None:
-        """A module and all below it. This is most of a region's walk, so it loops in C."""
+        """Visits a module and all below it. This is most of a region's walk, so it loops in C."""
         modules, seen = [root], self._seen
         for module in modules:
             for child in autograd.children_of(module).values():
@@ -225,7 +225,7 @@ def _names(code: CodeType) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _is_users(kind: Any) -> bool:
-    """PyTorch's own objects, such as FSDP's state, have to keep moving forward in time."""
+    """Returns whether a class is the user's. PyTorch's state, such as FSDP's, must not be rewound."""
     package = str(kind.__module__).partition(".")[0]  # Cython's may be a descriptor
     is_library = package in ("torch", "remat") or package in sys.stdlib_module_names
     return kind is SimpleNamespace or not (is_library or issubclass(kind, type))

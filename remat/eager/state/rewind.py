@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import compress, repeat
 from operator import is_
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import nn
@@ -24,16 +24,14 @@ _ABSENT = object()
 
 @dataclass
 class _MutationHistory:
-    """Until its first backward a region copies large tensors, to learn whether it needs to."""
+    """Records whether a region writes large tensors. Until its first backward it copies them, to see."""
 
     writes_large: bool = False
     is_learnt: bool = False
 
 
-# By a region's first module, and then its code.
-_histories: weakref.WeakKeyDictionary[Any, dict[Any, _MutationHistory]] = (
-    weakref.WeakKeyDictionary()
-)
+# These are keyed by a region's first module, and then by its code.
+_histories: WeakKeyDictionary[Any, dict[Any, _MutationHistory]] = WeakKeyDictionary()
 
 
 class Watched:
@@ -43,7 +41,7 @@ class Watched:
     written = small = False
 
     def __init__(self, name: object, tensor: torch.Tensor, copy_large: bool) -> None:
-        self.name, self.ref, self.version = name, weakref.ref(tensor), autograd.version(tensor)
+        self.name, self.ref, self.version = name, ref(tensor), autograd.version(tensor)
         self.requires_grad = tensor.requires_grad
         if _is_copyable(tensor):
             self.small = tensor.nbytes <= _SMALL_BYTES
@@ -55,23 +53,23 @@ class Watched:
         return tensor is not None and autograd.version(tensor) != self.version
 
     def differs(self) -> bool:
-        """BatchNorm and `.data` write without a new version. Comparing would stall an accelerator."""
+        """Returns whether the tensor has changed. BatchNorm and `.data` write with no new version."""
         tensor = self.ref()
         changed = tensor is not None and autograd.version(tensor) != self.version
         if tensor is None or self.copy is None or changed:
             return changed
-        if self.small and tensor.device.type != "cpu":
+        if self.small and tensor.device.type != "cpu":  # comparing would stall the accelerator
             return not tensor.requires_grad
         return not torch.equal(tensor, self.copy)
 
     def stand_in(self, requires_grad: bool) -> torch.Tensor:
-        """Not a leaf, so that the replay may write to it."""
+        """Returns a fresh copy of the old contents. It is no leaf, so the replay may write to it."""
         assert self.copy is not None
         return (self.copy.detach().requires_grad_() if requires_grad else self.copy).clone()
 
 
 class State:
-    """Taken before forward. Weights are never copied, and large tensors only where they get written."""
+    """A region's state before forward. It copies no weights, and large tensors only if written."""
 
     def __init__(self, function: Any, inputs: list[torch.Tensor], others: list[Any]) -> None:
         reachable = ReachableState(function, others)
@@ -86,16 +84,14 @@ class State:
         copy_large = self._history.writes_large or not self._history.is_learnt
         with autograd.Unobserved():
             self.inputs = [Watched("an input", tensor, copy_large) for tensor in inputs]
-            self._watched = [
-                Watched(name, tensor, copy_large) for name, tensor in reachable.tensors
-            ]
+            self._watched = [Watched(name, t, copy_large) for name, t in reachable.tensors]
             for watched in self._watched if reachable.fixed else ():
                 watched.copy = None if id(watched.ref()) in reachable.fixed else watched.copy
             self.devices = {tensor.device for tensor in inputs}
             self.devices.update(tensor.device for _, tensor in reachable.tensors)
 
     def finish_forward(self) -> None:
-        """Forward has ended: keep the copies of what it wrote, and of small state."""
+        """Drops all copies but those of what forward wrote, and of small state."""
         with autograd.Unobserved():
             for watched in (*self.inputs, *self._watched):
                 watched.written = watched.differs()
@@ -108,16 +104,16 @@ class State:
         self._owned = [entry for entry in self._owned if entry[2] or _holds_state(entry[0])]
 
     def note_backward(self) -> None:
-        """Backward has begun, so every call of the region in a step has been seen."""
+        """Notes that backward has begun, so every call of the region in a step has been seen."""
         self._history.is_learnt = True
 
     def lost(self) -> dict[int | None, Watched]:
-        """The tensors that have been overwritten and cannot be brought back, by storage."""
+        """Returns the tensors that have been overwritten and cannot be restored, by storage."""
         changed = [w for w in self._watched if w.copy is None and w.has_new_version()]
         return {storage_id(t): w for w in changed if (t := w.ref()) is not None}
 
     def rebound(self) -> list[str]:
-        """The variables that have another value now, and that are not restored."""
+        """Returns the names of the variables that have another value now, and are not restored."""
         return [
             key
             for table, _, before in self._loose
@@ -129,7 +125,7 @@ class State:
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
-        """Tensors are swapped for stand-ins where they are held, so the real ones are not touched."""
+        """Rewinds the state for a replay. Stand-ins replace tensors, so real ones are not written."""
         with autograd.Unobserved():
             pairs = [(w.ref(), w) for w in self._watched if w.copy is not None]
             stale = [(t, w) for t, w in pairs if t is not None and (w.written or w.differs())]
@@ -146,9 +142,8 @@ class State:
             for old, new in zip(then, now, strict=True):
                 old.put_back(new, swap)
             for table, keys, before in self._loose:
-                _reset_stateful(
-                    table, keys, dict(zip(before, swap([*before.values()]), strict=True))
-                )
+                values = swap([*before.values()])
+                _reset_stateful(table, keys, dict(zip(before, values, strict=True)))
             with fsdp.casting(self._sharded):
                 yield
         finally:
@@ -165,7 +160,7 @@ def _toggle(parameters: list[nn.Parameter]) -> None:
 
 
 def _is_copyable(tensor: torch.Tensor) -> bool:
-    """A Parameter, being of another type, is not."""
+    """Returns whether this is a plain dense tensor with data. Parameters and subclasses are not."""
     plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
     return plain and not (tensor.is_meta or tensor.is_nested)
 
@@ -185,7 +180,8 @@ def _entries(table: Any, keys: Iterable[Any] | None) -> dict[Any, Any]:
 
 
 def _holds_state(container: Any, depth: int = 0) -> bool:
-    """A cache does, and is rewound. A list of log lines does not, and a replay adds to it."""
+    """Returns whether a container holds tensors or modules, as a cache does and a log does not."""
+    # Only such a container is rewound. A replay adds to any other.
     values = container.values() if isinstance(container, dict) else container
     for value in not_plain(values):
         inner = value if isinstance(value, (dict, list)) else attributes_of(value)
@@ -203,7 +199,7 @@ def _swapped(stand_ins: dict[int, torch.Tensor], values: list[Any]) -> list[Any]
 
 
 def _reset_stateful(table: Any, keys: Iterable[Any] | None, entries: dict[Any, Any]) -> None:
-    """Other variables are left alone: to count calls or log is a side effect, and happens again."""
+    """Resets the variables that hold tensors or modules. Counters and logs see the replay too."""
     for key, value in _entries(table, keys).items():
         if key not in entries and is_stateful(value):
             del table[key]

@@ -1,4 +1,4 @@
-"""The contents of many dicts and lists at once. It is on every region's path, so it loops in C."""
+"""Saves and restores many dicts and lists at once. Every region does this, so it loops in C."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ _values = methodcaller("values")
 
 
 class Contents:
+    """A shallow snapshot of some dicts and lists."""
+
     def __init__(self, dicts: Sequence[dict[Any, Any]], lists: Sequence[Any]) -> None:
         self._dicts, self._lists = dicts, lists
         self._lengths = list(map(len, dicts))
@@ -23,7 +25,7 @@ class Contents:
         return Contents(self._dicts, self._lists)
 
     def put_back(self, now: Contents, swap: Callable[[list[Any]], list[Any]] = list) -> None:
-        """Make the containers, whose contents are `now`, hold these again, passed through `swap`."""
+        """Restores the containers, which hold `now`, to this snapshot, passed through `swap`."""
         values = swap(self._values)
         if self._lengths == now._lengths and self._keys == now._keys:
             owners = chain.from_iterable(map(repeat, self._dicts, self._lengths))
@@ -41,7 +43,7 @@ class Contents:
 
 
 def _refill(table: dict[Any, Any], entries: dict[Any, Any]) -> None:
-    """Another thread may be reading the table, so it is emptied only if its order is wrong."""
+    """Sets a dict's entries. Another thread may be reading it, so it is emptied only to reorder it."""
     for key in table.keys() - entries.keys():
         del table[key]
     table.update(entries)
