@@ -10,8 +10,9 @@ from bench.harness import MIB, Step, progress, seconds
 from bench.workloads import neox
 from remat import remat_backend
 from remat.budget import Share
-from remat.compile import request
-from remat.compile.plan import Planner
+from remat.compile import driver
+from remat.compile.partitioner import plan_unaudited
+from remat.compile.planner import Planner
 from remat.plan.search import fastest, fitting, smallest
 from remat.plan.simulate import check
 from tests.plan.problems import random_step
@@ -53,9 +54,9 @@ def scaling():
     """Language models of about 2,000 and 20,000 nodes, planned for Inductor but not compiled."""
     rows = []
 
-    def plan_only(joint, origins, outputs, compiler, **options):
+    def plan_only(joint, target):
         nodes = len(joint.graph.nodes)
-        plan = Planner(joint, origins, outputs, compiler).plan(Share(0.3))
+        plan = plan_unaudited(Planner(joint, target), Share(0.3))
         tracemalloc.start()
         fitting(plan.problem, plan.budget, 0, rough=True)
         memory = tracemalloc.get_traced_memory()[1]
@@ -68,7 +69,7 @@ def scaling():
 
     for layers in progress((9, 92), "tracing"):
         with (
-            mock.patch.object(request, "Planner", plan_only),
+            mock.patch.object(driver, "Planner", plan_only),
             contextlib.suppress(_PlannedError),
         ):
             Step(neox(layers, width=48), remat_backend())()

@@ -6,7 +6,7 @@ with versions.importing():
     from torch.utils.checkpoint import GraphExecGroup, get_device_states, set_device_states
 
     from remat import huggingface, policies, testing
-    from remat.api import explain, last_report, remat_backend, remat_partition_fn
+    from remat.api import explain, remat_backend, remat_partition_fn
     from remat.eager.checkpoint import checkpoint
     from remat.eager.switches import (
         is_recomputing,
@@ -17,12 +17,15 @@ with versions.importing():
     from remat.errors import BudgetError, CheckpointError, OffloadError, PolicyError, RematError
     from remat.policy.answers import CheckpointPolicy, SelectiveCheckpointContext
     from remat.policy.naming import checkpoint_name
+    from remat.registered import last_report
     from remat.report.measure import measure
     from remat.report.report import Report
     from remat.strategies.auto import AutoCheckpointer, MemoryStats
     from remat.strategies.config import CheckpointConfig
     from remat.strategies.sequential import checkpoint_sequential
     from remat.strategies.strategy import CheckpointStrategy
+
+checkpoint.__module__ = __name__  # so that a model which holds it is pickled with its public name
 
 __all__ = [
     "AutoCheckpointer",

@@ -18,8 +18,8 @@ from remat.versions import check_torch
 
 if TYPE_CHECKING:
     from remat.backend import Backend
-    from remat.compile.aten import Partitioner
-    from remat.compile.request import Options
+    from remat.compile.options import Options
+    from remat.compile.partitioner import Partitioner
 
 
 def remat_backend(
@@ -33,7 +33,7 @@ def remat_backend(
     measure_costs: bool = False,
     cpu_offload: bool = False,
 ) -> Backend:
-    """A backend for `torch.compile` that gives the fastest backward pass within a memory budget.
+    """Returns a backend for `torch.compile` that gives the fastest backward pass within a memory budget.
 
     Args:
         policy: A function `policy(ctx, op, *args, **kwargs)`, or a list of ops to save.
@@ -53,14 +53,7 @@ def remat_backend(
         _check_model(model)
     from remat.backend import Backend
 
-    return Backend(as_policy(policy), parse_budget(budget), compiler, model, options)
-
-
-def last_report() -> Report:
-    """The report for the latest model to be compiled with `backend="remat"`."""
-    from remat.registered import registered
-
-    return registered.report()
+    return Backend(as_policy(policy), parse_budget(budget), model, options)
 
 
 def explain(
@@ -77,7 +70,7 @@ def explain(
     optimizer: str = "adam",
     progress: Callable[[str], None] | None = None,
 ) -> Report:
-    """The report for a training step of `model(*args, **kwargs)`, which is neither run nor allocated.
+    """Reports on a training step of `model(*args, **kwargs)`, which is neither run nor allocated.
 
     The model and its inputs may be on the meta device. The other arguments are `remat_backend`'s, and:
 
@@ -90,7 +83,7 @@ def explain(
     options = _options(compiler, slicing, offload_dir, measure_costs=False, cpu_offload=False)
     model = getattr(model, "_orig_mod", model)
     _check_model(model)
-    from remat import dry_run as explaining
+    from remat import dry_run
     from remat.runtime.optimizers import STATES_PER_WEIGHT
 
     args = (args,) if isinstance(args, torch.Tensor) else args
@@ -98,52 +91,44 @@ def explain(
         raise TypeError("pass the model's inputs as a tuple of args, or a dict as kwargs=")
     if optimizer not in STATES_PER_WEIGHT:
         raise ValueError(f'optimizer={optimizer!r} is unknown. Pass "adam", "momentum" or "sgd".')
-    question = explaining.ExplainOptions(
-        *(as_policy(policy), parse_budget(budget), compiler, options),
-        device=_target_device(model, device),
-        optimizer=optimizer,
-        progress=progress or (lambda stage: None),
-    )
-    return explaining.explain(model, args, kwargs or {}, question)
+    asked = as_policy(policy), parse_budget(budget), options, _target_device(model, device)
+    question = dry_run.ExplainOptions(*asked, optimizer, progress or (lambda stage: None))
+    return dry_run.explain(model, args, kwargs or {}, question)
 
 
 def remat_partition_fn(
     policy: PolicyLike = None, *, budget: int | float | str | None = None
 ) -> Partitioner:
-    """The pass alone, as a `partition_fn` for AOTAutograd or `functorch.compile.aot_function`.
+    """Returns the pass alone, as a `partition_fn` for `functorch.compile.aot_function`.
 
     It plans for graphs that run op by op and free each input after its last use, as boxed ones do.
     The policy sees the ops of the joint graph. The result has a `report()`.
     """
     check_torch()
-    from remat.compile.aten import Partitioner
-    from remat.compile.request import Options, Request
-    from remat.graph.annotations import ask_about_graph
+    from remat.compile.partitioner import Partitioner
 
-    checked, target = as_policy(policy), parse_budget(budget)
-    if isinstance(target, Fit):
+    checked, parsed = as_policy(policy), parse_budget(budget)
+    if isinstance(parsed, Fit):
         raise ValueError('budget="fit" needs remat_backend. Here, pass a size such as "6GiB".')
-    return Partitioner(
-        lambda graph: ask_about_graph(graph, checked), Request([], target, Options())
-    )
+    return Partitioner(checked, parsed)
 
 
 def _options(
     compiler: str, slicing: bool, offload_dir: object, measure_costs: bool, cpu_offload: bool
 ) -> Options:
     check_torch()
-    from remat.compile.request import Options
+    from remat.compile.options import Options
     from remat.passes.offload import OffloadConfig
-    from remat.runtime.captured import COMPILERS
 
-    if not isinstance(compiler, str) or compiler not in COMPILERS:
+    if compiler not in ("inductor", "aten"):
         raise ValueError(f'compiler={compiler!r} is unknown. Pass "inductor" or "aten".')
     flags = {"slicing": slicing, "measure_costs": measure_costs, "cpu_offload": cpu_offload}
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     folder = checked_folder(offload_dir)
-    return Options(measure_costs, slicing, OffloadConfig(folder, cpu_offload or bool(folder)))
+    offload = OffloadConfig(folder, unasked=cpu_offload or bool(folder))
+    return Options(compiler, slicing, measure_costs, offload)
 
 
 def _check_model(model: object) -> None:

@@ -1,30 +1,29 @@
-"""The object that torch.compile calls."""
-
-from __future__ import annotations
+"""The object that torch.compile calls with each of Dynamo's graphs."""
 
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from remat import pickling
 from remat._torch import dynamo, settings
 from remat._torch.fallbacks import Fallbacks
 from remat.budget import Budget
 from remat.capture.annotate import Annotator
 from remat.capture.remap import FqnRemap, FqnRemaps
-from remat.compile.request import Options, Request
+from remat.compile.driver import CompiledPlan, Source
+from remat.compile.options import Options
 from remat.device.memory import main_device
 from remat.errors import AnswerTypeError, RematError
 from remat.policy.answers import Policy
-from remat.report.records import EagerReport, GraphReport
+from remat.report.records import EagerReport, GraphReport, StepReport
 from remat.report.report import Report
-from remat.runtime.captured import CapturedGraph, NoBackwardError, compile_with
+from remat.runtime.captured import CapturedGraph
 from remat.runtime.controller import StepController
-from remat.runtime.menu import Variant
 from remat.runtime.resolver import BudgetResolver
 
 _NO_CUDA_GRAPHS = (
@@ -39,24 +38,16 @@ _AUTOTUNING = (
 
 
 class Backend:
-    """What `remat_backend` returns."""
+    """What `remat_backend` returns. All graphs that it compiles share its budget."""
 
     __name__ = "remat"
 
     def __init__(
-        self,
-        policy: Policy | None,
-        budget: Budget,
-        compiler: str,
-        model: nn.Module | None,
-        options: Options,
+        self, policy: Policy | None, budget: Budget, model: nn.Module | None, options: Options
     ) -> None:
-        self._policy, self._budget, self._compiler, self._model = policy, budget, compiler, model
-        self._options = options
-        self._controller: StepController | None = (
-            None  # made with the first graph, if there is a budget
-        )
-        self._unbudgeted: dict[tuple[Variant, FqnRemap], None] = {}
+        self._policy, self._budget, self._model, self.options = policy, budget, model, options
+        self._controller: StepController | None = None  # made with the first graph, under a budget
+        self._unbudgeted: dict[tuple[CompiledPlan, FqnRemap], None] = {}
         self._fallbacks = Fallbacks()
 
     def __call__(
@@ -67,7 +58,7 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        """`mode` and `options` are Inductor's. `options` may hold a "mode" too."""
+        """Compiles one graph. `mode` and `options` are Inductor's, and `options` may hold a "mode"."""
         try:
             chosen = settings.from_options({"mode": mode, **(options or {})})
         except ValueError as error:
@@ -76,54 +67,50 @@ class Backend:
         try:
             with settings.applied(chosen):
                 return self._compile(gm, inputs, chosen)
-        except NoBackwardError as inference:
-            return inference.compiled
         except (RematError, AnswerTypeError) as error:
             return dynamo.raising(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the same arguments, and has compiled nothing."""
-        return Backend, (
-            self._policy,
-            self._budget,
-            self._compiler,
-            self._model,
-            self._options,
-        )
+        """Pickles only the arguments, so a copy has compiled nothing."""
+        budget = self._budget and (type(self._budget).__name__, *vars(self._budget).values())
+        return pickling.reduced("backend", self._policy, budget, self._model, asdict(self.options))
 
     def report(self) -> Report:
-        """Under a budget, the plans for a step like the latest. Otherwise, every graph so far."""
-        calls, step = (
-            self._controller.plans() if self._controller else (list(self._unbudgeted), None)
-        )
-        graphs = (_placed(*call, count) for call, count in Counter(calls).items())
+        """Describes the plans for a step like the latest or, with no budget, of every graph so far."""
         eager = (EagerReport(*fallback) for fallback in self._fallbacks.collect())
+        calls, step = self._plans()
+        graphs = (_placed(*call, count) for call, count in Counter(calls).items())
         return Report(tuple(graphs), step, tuple(eager))
 
     def graphs(self) -> str:
         """Lists the forward and backward graphs of the plans that `report` describes."""
-        calls = self._controller.plans()[0] if self._controller else self._unbudgeted
-        texts = list(dict.fromkeys(variant.outcome.listing for variant, _ in calls))
+        texts = list(dict.fromkeys(plan.listing for plan, _ in self._plans()[0]))
         numbered = (f"# graph {number}\n{text}" for number, text in enumerate(texts, 1))
         return "\n".join(numbered if len(texts) > 1 else texts)
+
+    def _plans(self) -> tuple[list[tuple[CompiledPlan, FqnRemap]], StepReport | None]:
+        return self._controller.plans() if self._controller else (list(self._unbudgeted), None)
 
     def _compile(
         self, gm: fx.GraphModule, inputs: Sequence[Any], chosen: Collection[str]
     ) -> Callable[..., Any]:
-        draws_as_eager = self._compiler == "aten" or settings.draws_as_eager()
+        draws_as_eager = self.options.compiler == "aten" or settings.draws_as_eager()
         annotator = Annotator(gm, inputs, self._policy, self._model, draws_as_eager=draws_as_eager)
-        request = Request(annotator.sites(FqnRemap()), None, self._options)
-        if not annotator.may_need_gradients:
-            return compile_with(self._compiler, gm, inputs, request)[0]
-        with settings.applied(self._settings_for_the_budget(gm, chosen)):
-            return self._compile_for_training(gm, inputs, annotator, request)
+        if annotator.may_need_gradients:
+            sites = annotator.sites(FqnRemap())
+            with settings.applied(self._settings_for_the_budget(gm, chosen)):
+                if (source := Source(gm, inputs, self.options)).has_backward():
+                    graph = CapturedGraph.of(gm, inputs, source, sites)
+                    self._compile_first_plan(graph, inputs)
+                    return self._dispatcher(graph, annotator, inputs)
+        return self.options.target().front_end(gm, inputs)
 
     def _settings_for_the_budget(
         self, gm: fx.GraphModule, chosen: Collection[str]
     ) -> dict[str, Any]:
-        """On a GPU, some of Inductor's features take memory that no plan can allow for."""
+        """Turns off those of Inductor's features that take GPU memory which no plan can allow for."""
         is_on_cpu = main_device(dynamo.example_tensors(gm)).type == "cpu"
-        if self._budget is None or self._compiler != "inductor" or is_on_cpu:
+        if self._budget is None or self.options.compiler != "inductor" or is_on_cpu:
             return {}
         if settings.uses_cuda_graphs():
             warnings.warn(_NO_CUDA_GRAPHS, stacklevel=1)
@@ -131,54 +118,45 @@ class Backend:
             warnings.warn(_AUTOTUNING, stacklevel=1)
         return settings.for_a_budget_on_a_gpu(chosen)
 
-    def _compile_for_training(
-        self, gm: fx.GraphModule, inputs: Sequence[Any], annotator: Annotator, request: Request
-    ) -> Callable[..., Any]:
-        graph = CapturedGraph.of(gm, inputs, self._compiler, request)
-        if self._budget is not None and self._controller is None:
+    def _compile_first_plan(self, graph: CapturedGraph, inputs: Sequence[Any]) -> None:
+        if self._budget is None:
+            self._unbudgeted[graph.fastest, FqnRemap()] = None
+            return
+        if self._controller is None:
             weights = (value for value in inputs if isinstance(value, nn.Parameter))
-            self._controller = StepController(
-                BudgetResolver(self._budget, graph.device, weights), graph.device
-            )
-        with graph.while_traced(inputs):
-            if self._controller:
-                self._controller.open(graph, is_sole=lambda: dynamo.times_attached(self) <= 1)
-            else:
-                self._unbudgeted[graph.fastest, FqnRemap()] = None
-        if self._model is None and self._controller is None:
-            return graph.fastest.run
-        return self._dispatcher(graph, annotator, inputs)
+            budget = BudgetResolver(self._budget, graph.device, weights)
+            self._controller = StepController(budget, graph.device)
+        plan_cache = self._controller.plan_cache_for(graph)
+        plan_cache.compile_first_plan(graph, is_sole=lambda: dynamo.times_attached(self) <= 1)
 
     def _dispatcher(
         self, traced: CapturedGraph, annotator: Annotator, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
-        """Blocks that share Dynamo's graph share its plans too, if the policy treats them alike."""
+        """Returns what Dynamo calls in place of the graph. It picks the plan for each call."""
+        first = traced.source.snapshot.first
+        assert first is not None
+        if self._model is None and self._controller is None:
+            return first
         remaps = None if self._model is None else FqnRemaps(self._model, inputs)
         graphs = {FqnRemap(): traced}
 
-        def graph_at(remap: FqnRemap) -> CapturedGraph:
-            request = replace(traced.request, sites=annotator.sites(remap))
-            twins = (graph for graph in graphs.values() if graph.request == request)
-            return next(twins, None) or traced.twin(request)
-
         def run(*args: Any) -> Any:
             if dynamo.is_compiling():
-                return traced.first.run(*args)
+                return first(*args)
             remap = remaps.of(args) if remaps else FqnRemap()
             if remap not in graphs:
-                graphs[remap] = graph_at(remap)
+                # Blocks that share Dynamo's graph share its plans too, if the policy treats them alike.
+                sites = annotator.sites(remap)
+                alike = (graph for graph in graphs.values() if graph.sites == sites)
+                graphs[remap] = next(alike, None) or traced.with_annotations(sites)
             if self._controller:
                 return self._controller.call(graphs[remap], remap, args)
-            variant = graphs[remap].fastest
-            self._unbudgeted[variant, remap] = None
-            return variant.run(*args)
+            self._unbudgeted[graphs[remap].fastest, remap] = None
+            return graphs[remap].fastest.run(*args)
 
         return torch.compiler.disable(run)
 
 
-def _placed(variant: Variant, remap: FqnRemap, calls: int) -> GraphReport:
-    report = variant.outcome.report
-    tensors = tuple(replace(t, module=remap.path(t.module)) for t in report.tensors)
-    return replace(
-        report, tensors=tensors, calls=calls, sizes=variant.labelled_bounds | report.sizes
-    )
+def _placed(plan: CompiledPlan, remap: FqnRemap, calls: int) -> GraphReport:
+    tensors = tuple(replace(t, module=remap.path(t.module)) for t in plan.report.tensors)
+    return replace(plan.report, tensors=tensors, calls=calls)

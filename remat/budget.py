@@ -1,7 +1,5 @@
 """Parses the ways in which a user can write a memory budget."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re
@@ -23,6 +21,9 @@ class Share:
     """A budget that is a fraction of the peak with no budget."""
 
     fraction: float
+
+    def of(self, unbudgeted_peak: int) -> int:
+        return int(self.fraction * unbudgeted_peak)
 
     def __str__(self) -> str:
         return f"{100 * self.fraction:g}%"

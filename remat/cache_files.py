@@ -1,7 +1,5 @@
 """Versioned JSON files that are only a cache: one that is missing or damaged is a miss."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Plans a step on fake tensors, without running it or allocating anything."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -11,24 +9,22 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import fx, nn
 
-from remat._torch import absent_gpu, aot, dynamo, inductor, settings, tree_leaves, tree_map_only
-from remat._torch.inductor.patches import Keyed
+from remat._torch import absent_gpu, aot, dynamo, settings, staged, tree_leaves, tree_map_only
 from remat.budget import Budget, Fit
 from remat.capture.annotate import Annotator
 from remat.capture.remap import FqnRemap
-from remat.compile.describe import describe_or_refuse
-from remat.compile.inductor.attempt import INDUCTOR
-from remat.compile.plan import Planner
-from remat.compile.request import Options, Request
+from remat.compile.describe import describe
+from remat.compile.driver import joint_graph
+from remat.compile.options import Options
+from remat.compile.partitioner import plan_unaudited
+from remat.compile.planner import Planner
 from remat.cost import scratch
 from remat.device import model as device_model
 from remat.errors import AnswerTypeError, RematError
-from remat.graph.annotations import propagate_annotations
 from remat.ops import Trait, ops_with
-from remat.passes.target import ATEN
 from remat.plan.solve import curve
 from remat.policy.answers import Policy
-from remat.report.records import DeviceEstimate, GraphReport, Point
+from remat.report.records import GraphReport, Outlook, Point
 from remat.report.report import Report
 from remat.runtime.optimizers import STATES_PER_WEIGHT
 from remat.runtime.resolver import BudgetResolver
@@ -39,9 +35,10 @@ Findings: TypeAlias = tuple[GraphReport, tuple[Point, ...]]
 
 @dataclass(frozen=True)
 class ExplainOptions:
+    """The checked arguments of `explain`."""
+
     policy: Policy | None
     budget: Budget
-    compiler: str
     options: Options
     device: torch.device
     optimizer: str
@@ -53,15 +50,12 @@ class ExplainOptions:
         return self.device.type not in ("cpu", accelerator and accelerator.type)
 
 
-class _AnsweredError(Exception):
-    """Ends a compile as soon as there is a plan, or an error for the user."""
-
-    def __init__(self, answer: Findings | Exception) -> None:
-        self.answer = answer
+class _CancelledError(Exception):
+    """Keeps a traced step from running, and so from having side effects."""
 
 
 def held_before(model: nn.Module, optimizer: str) -> tuple[int, int]:
-    """The bytes of the model's own tensors, and of the optimizer's."""
+    """Returns the bytes of the model's own tensors, and of the optimizer's."""
     own = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     return own, STATES_PER_WEIGHT[optimizer] * _trained_bytes(model)
 
@@ -77,7 +71,7 @@ def explain(
         if question.device_is_absent:
             raise ValueError('budget="fit" needs the device itself. Pass a size such as "6GiB".')
         limit = BudgetResolver(question.budget, question.device, model.parameters())
-        question = replace(question, budget=limit.target(_trained_bytes(model)))
+        question = replace(question, budget=limit.resolve(_trained_bytes(model)))
     device, notes = question.device, []
     tracing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     if question.device_is_absent:
@@ -95,7 +89,7 @@ def explain(
             graph, points = _traced(_exported(twin, args, kwargs, broken), args, kwargs, question)
             notes.append("the model has graph breaks, and is planned here as if it had none.")
     weights, states = held_before(model, question.optimizer)
-    outlook = DeviceEstimate(str(question.device), weights, states, points, tuple(notes))
+    outlook = Outlook(str(question.device), weights, states, points, tuple(notes))
     return Report((graph,), outlook=outlook)
 
 
@@ -109,7 +103,7 @@ def _note_on_absent(device: torch.device) -> str:
 
 
 def _faked(given: tuple[nn.Module, Any, Any], device: torch.device) -> tuple[nn.Module, Any, Any]:
-    """A copy in which each tensor is a fake one on `device`."""
+    """Returns a copy in which each tensor is a fake one on `device`."""
     model, mode = given[0], aot.FakeTensorMode(allow_non_fake_inputs=True)
     attributes = [list(vars(module).values()) for module in model.modules()]
     fakes: dict[int, Any] = {}
@@ -130,7 +124,7 @@ def _tensors_only(module: nn.Module, args: Any, output: Any) -> list[torch.Tenso
 
 
 def _exported(model: nn.Module, args: Any, kwargs: Any, broken: Exception) -> nn.Module:
-    """Export runs Python as it is, so it gets past what only Dynamo cannot follow, such as logging."""
+    """Exports the model, which runs its Python, and so gets past what Dynamo cannot follow."""
     try:
         return dynamo.export_quietly(model, args, kwargs)
     except Exception as error:
@@ -142,78 +136,45 @@ def _exported(model: nn.Module, args: Any, kwargs: Any, broken: Exception) -> nn
 
 
 def _traced(model: nn.Module, args: Any, kwargs: Any, question: ExplainOptions) -> Findings:
+    found: list[Findings] = []
+
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., NoReturn]:
         try:
-            _plan(gm, inputs, model, question)
-        except _AnsweredError as answered:
-            return dynamo.raising(answered)
+            found.extend(filter(None, [_plan(gm, inputs, model, question)]))
         except (RematError, AnswerTypeError) as error:
-            return dynamo.raising(_AnsweredError(error))
-        return dynamo.raising(_AnsweredError(_nothing_to_train()))
+            return dynamo.raising(error)
+        return dynamo.raising(_CancelledError())
 
     def step() -> Any:
         return model(*args, **kwargs)
 
-    try:
-        with torch.enable_grad(), dynamo.once(step):
-            torch.compile(step, backend=backend, fullgraph=True, dynamic=False)()
-    except _AnsweredError as answered:
-        if isinstance(answered.answer, tuple):
-            return answered.answer
-        raise answered.answer from answered.answer.__cause__
-    raise _nothing_to_train()
-
-
-def _nothing_to_train() -> ValueError:
-    return ValueError("no output of the model needs a gradient. Unfreeze some of its parameters.")
+    with contextlib.suppress(_CancelledError), torch.enable_grad(), dynamo.once(step):
+        torch.compile(step, backend=backend, fullgraph=True, dynamic=False)()
+    if not found:
+        raise ValueError(
+            "no output of the model needs a gradient. Unfreeze some of its parameters."
+        )
+    return found[0]
 
 
 def _plan(
     gm: fx.GraphModule, inputs: Sequence[Any], model: nn.Module, question: ExplainOptions
-) -> None:
-    is_aten = question.compiler == ATEN.name
-    annotator = Annotator(gm, inputs, question.policy, model, draws_as_eager=is_aten)
-    if not annotator.may_need_gradients:
-        return
-    with absent_gpu.with_overrides() if question.device_is_absent else contextlib.nullcontext():
+) -> Findings | None:
+    """Takes a graph through the driver's stages as far as `solve`, with no kernel run or audited."""
+    target, is_absent = question.options.target(), question.device_is_absent
+    annotator = Annotator(gm, inputs, question.policy, model, draws_as_eager=target.is_exact)
+    with absent_gpu.with_overrides() if is_absent else contextlib.nullcontext():
         sites = annotator.sites(FqnRemap())
     question.progress("tracing backward")
-    partitioner = _Partitioner(Request(sites, None, question.options), question)
-    if is_aten:
-        dynamo.compile_to_aten(gm, inputs, partitioner)
-        return
-    with dynamo.functorch_config.patch(enable_autograd_cache=False):
-        inductor.compile_fx(gm, inputs, config_patches={"custom_partitioner_fn": partitioner})
-
-
-@dataclass
-class _Partitioner(Keyed, inductor.CustomPartitionerFn):
-    request: Request
-    question: ExplainOptions
-    key = "remat.explain"
-
-    def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> NoReturn:
-        question = self.question
-        question.progress("planning")
-        compiler = replace(
-            ATEN if question.compiler == ATEN.name else INDUCTOR,
-            scratch=scratch.rough_bytes,
-            audit_loop=None,
-            model_of=device_model.absent_gpu
-            if question.device_is_absent
-            else device_model.model_of,
-        )
-        annotations = propagate_annotations(gm.graph, self.request.sites)
-        planner = self.request.planner(gm, annotations, kwargs["num_fwd_outputs"], compiler)
-        raise _AnsweredError(_findings(planner, question))
-
-
-def _findings(planner: Planner, question: ExplainOptions) -> Findings:
+    trace = staged.trace(target.front_end, gm, inputs) if annotator.may_need_gradients else None
+    if trace is None:
+        return None
+    question.progress("planning")
+    model_of = device_model.absent_gpu if is_absent else device_model.model_of
+    info = replace(target.info, scratch=scratch.rough_bytes, audit_loop=None, model_of=model_of)
+    planner = Planner(joint_graph(trace, sites), info)
     assert not isinstance(question.budget, Fit)
-    plan = planner.plan(question.budget)
-    graph = describe_or_refuse(plan, question.compiler)
+    plan = plan_unaudited(planner, question.budget)
     question.progress("trying other budgets")
-    cost = plan.candidates[0].cost
     solutions = curve(planner.candidates, plan.solution)
-    points = tuple(Point(solution.peak, solution.added_cost / cost) for solution in solutions)
-    return graph, points
+    return describe(plan), tuple(Point(s.peak, s.added_cost / plan.whole.cost) for s in solutions)

@@ -1,7 +1,5 @@
 """What remat raises."""
 
-from __future__ import annotations
-
 import torch.utils.checkpoint
 
 

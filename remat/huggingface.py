@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from remat._torch import on_replication
+from remat import pickling
+from remat._torch import REPLICATE
 from remat.api import remat_backend
 from remat.eager.checkpoint import checkpoint
 from remat.policy.answers import PolicyLike
@@ -35,7 +36,7 @@ def compile_for_training(model: nn.Module, policy: PolicyLike = None, **options:
     forward = model.forward
     original = forward.original if isinstance(forward, _Forward) else forward
     model.forward = _Forward(model, original, backend)
-    on_replication(model, _run_plainly)
+    vars(model)[REPLICATE] = functools.partial(_replicate, model)
     return backend
 
 
@@ -56,24 +57,29 @@ def checkpoint_layers(model: nn.Module, policy: PolicyLike = None, **options: An
 
 
 def avoid_graph_breaks(model: nn.Module) -> None:
-    """Where no kind of loss is set, `transformers` falls back on one, and logs that in mid-graph."""
+    """Sets each missing loss function now, or `transformers` would log its fallback in mid-graph."""
     for module in model.modules():
         if vars(module).get("loss_type", "") is None:
             module.loss_function = module.loss_function
 
 
-def _run_plainly(replica: nn.Module) -> None:
-    """A replica copies its model's attributes, and so has a `forward` that runs that model's weights."""
+@pickling.pickled_as("replicate")
+def _replicate(model: nn.Module) -> nn.Module:
+    """Makes a replica without the compiled `forward`, which would run the original's weights."""
     warnings.warn(
         "remat: nn.DataParallel runs copies of the model in threads, which cannot be compiled, so they "
         "run plainly, with no policy or budget. Trainer uses it when it sees several GPUs. Start the "
         "script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU.",
         stacklevel=2,
     )
+    replica = getattr(type(model), REPLICATE)(model)
     vars(replica).pop("forward", None)
+    return replica
 
 
 class _Forward:
+    """Stands in for a model's `forward`, and compiles only the calls that train."""
+
     is_compiled = True  # tells the backend that its graph is all of the model
 
     def __init__(self, model: nn.Module, original: Callable[..., Any], backend: Backend) -> None:
@@ -81,13 +87,13 @@ class _Forward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """`Trainer` reads it, to choose a dataset's columns."""
+        """Returns the original's signature, from which `Trainer` chooses a dataset's columns."""
         return inspect.signature(self.original)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy compiles for itself. The model refers to this object, so it is filled in later."""
+        """Pickles all but the compiled code, as state, since the model refers back to this object."""
         state = {name: value for name, value in vars(self).items() if name != "_compiled"}
-        return object.__new__, (type(self),), state
+        return *pickling.reduced("compiled_forward", None, None, None), state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not (self._model.training and torch.is_grad_enabled()):
@@ -102,7 +108,7 @@ class _Forward:
 
 
 def _is_all_ones(mask: object) -> bool:
-    """This waits for the device, as `transformers` does for the same question when it runs eagerly."""
+    """Returns whether a mask pads nothing. It waits for the device, as `transformers` does eagerly."""
     is_padding_mask = type(mask) is torch.Tensor and mask.dim() == 2 and not mask.is_meta
     return is_padding_mask and bool((mask.cpu() == 1).all())  # type: ignore[attr-defined]
 

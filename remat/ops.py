@@ -4,8 +4,6 @@ Every pass looks its ops up here. One that has no row is treated with caution: i
 scratch space is measured, and whether it is pointwise is read from its tags.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any

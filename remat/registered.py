@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from remat._torch import dynamo
+from remat import pickling
 from remat.api import remat_backend
-from remat.backend import Backend
 from remat.report.report import Report
+
+if TYPE_CHECKING:
+    from remat.backend import Backend
 
 _OURS = inspect.signature(remat_backend).parameters.keys()
 
 
-class _Registered:
-    """Calls of torch.compile with equal options share a backend, and so a budget."""
+class RegisteredBackend:
+    """The backend named "remat". Calls of torch.compile with equal options share one, and its budget."""
 
     __name__ = "remat"
 
@@ -37,14 +39,19 @@ class _Registered:
         try:
             backend = self._backend(ours)
         except (TypeError, ValueError) as error:
+            from remat._torch import dynamo  # which importing remat does not load
+
             return dynamo.raising(error)
         return backend(gm, inputs, mode=mode, options=others)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced("registered_backend")
 
     def report(self) -> Report:
         return self._backends[-1][1].report() if self._backends else Report(())
 
     def reset(self) -> None:
-        """Called by `torch.compiler.reset()`."""
+        """Forgets every backend. `torch.compiler.reset()` calls this."""
         self._backends.clear()
 
     def _backend(self, arguments: dict[str, Any]) -> Backend:
@@ -55,4 +62,9 @@ class _Registered:
         return entry[1]
 
 
-registered = _Registered()
+registered = RegisteredBackend()
+
+
+def last_report() -> Report:
+    """Returns the report for the latest model to be compiled with `backend="remat"`."""
+    return registered.report()

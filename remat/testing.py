@@ -5,9 +5,8 @@ training steps, and then put back what those changed. They call `torch.compiler.
 nothing that was compiled earlier bears on the result.
 """
 
-from __future__ import annotations
-
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,28 +14,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from remat._torch import TorchDispatchMode, tree_leaves, tree_map_only
+from remat._torch import autograd, tree_leaves, tree_map_only
+from remat._torch.ambient import StateSnapshot
 from remat.api import remat_backend
 from remat.budget import format_bytes
 from remat.device.memory import main_device
-from remat.eager.state.ambient import StateSnapshot, default_generators, host_generators
+from remat.eager.state.generators import default_generators, host_generators
 from remat.eager.state.reachable import ReachableState
 from remat.eager.state.tables import Contents
 from remat.report.measure import measure
 from remat.report.report import Report
+from remat.runtime.eager_estimate import ancestors
 
 __all__ = ["assert_same_step", "graphs"]
 
-# Under a budget the first step may be profiled, on other plans than those of the steps after it.
-_STEPS = 2
+# Under a budget the first step may be profiled, and the second compile the plans for those after it.
+_COMPILING_STEPS = 2
 
 # Fused kernels and slices sum in another order. Each is a share of a tensor's largest magnitude.
-_TOLERANCES: dict[torch.dtype | None, float] = {
-    torch.bfloat16: 4e-2,
-    torch.float16: 5e-3,
-    torch.float32: 1e-4,
-    torch.float64: 1e-9,
-}
+_TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.float64: 1e-9}
 _CANCELLED = 0.05  # of the largest gradient: the least magnitude that any gradient is taken to have
 
 
@@ -51,8 +47,9 @@ def graphs(
     The text is the same in every process, for one release of PyTorch. No kernel is built.
     """
     backend, step = remat_backend(**backend_options), _TrainingStep(function, args, kwargs)
+    backend.options = dataclasses.replace(backend.options, builds=False)
     with _compiled(function, backend) as compiled:
-        for _ in range(_STEPS):
+        for _ in range(_COMPILING_STEPS):
             with step.undone():
                 step.run(compiled)
         return backend.graphs()
@@ -73,15 +70,13 @@ def assert_same_step(
 
     backend, step = remat_backend(**backend_options), _TrainingStep(function, args, kwargs)
     with step.undone():
-        with _LowestPrecision() as precision:
-            outputs = step.run(function)
-        expected = step.results(outputs)
+        expected = step.results(step.run(function))
     with settings.applied({"fallback_random": True}), _compiled(function, backend) as compiled:
-        for _ in range(_STEPS):
+        for _ in range(_COMPILING_STEPS + 1):
             with step.undone():
                 outputs, peak = step.measured(compiled)
-                _assert_same(step.results(outputs), expected, precision.tolerance)
-            _assert_within_budget(peak, backend.report())
+                _assert_same(step.results(outputs), expected, step.tolerance)
+        _assert_within_budget(peak, backend.report())
 
 
 @contextlib.contextmanager
@@ -105,6 +100,7 @@ class _TrainingStep:
         self._function = function
         self._args, self._kwargs = tree_map_only(torch.Tensor, _as_leaf, (args, dict(kwargs or {})))
         self._tangents: list[torch.Tensor] = []
+        self.tolerance = 0.0  # for the coarsest dtype that the first run computed in
 
     def run(self, function: Callable[..., Any]) -> Any:
         """Calls `function`, and sends a fixed gradient back from each output that takes one."""
@@ -113,7 +109,14 @@ class _TrainingStep:
         roots = [tensor for tensor in _tensors(outputs) if tensor.requires_grad]
         if not roots:
             raise ValueError("no output needs a gradient. Unfreeze a parameter or an input.")
-        self._tangents = self._tangents or list(map(_tangent, roots))
+        if not self._tangents:
+            self._tangents = list(map(_tangent, roots))
+            ops = ancestors([root.grad_fn for root in roots], lambda node: True)
+            dtypes = {
+                *(t.dtype for t in roots),
+                *(d for op in ops for d in autograd.result_dtypes(op)),
+            }
+            self.tolerance = max(_TOLERANCES.get(dtype.to_real(), 0.0) for dtype in dtypes)
         torch.autograd.backward(roots, self._tangents)
         return outputs
 
@@ -208,8 +211,8 @@ def _paths(modules: Sequence[nn.Module]) -> dict[int, str]:
     return {id(tensor): name for name, tensor in named}
 
 
-def _assert_same(actual: dict[str, Any], expected: dict[str, Any], precision: float) -> None:
-    """Compares two steps' results, as closely as a `precision` of arithmetic allows."""
+def _assert_same(actual: dict[str, Any], expected: dict[str, Any], tolerance: float) -> None:
+    """Compares two steps' results, to within a fraction of each tensor's largest magnitude."""
     if missing := actual.keys() ^ expected.keys():
         raise AssertionError(f"only one of the two steps has {min(missing)}")
     # A gradient that cancels to nothing, as a bias's does before a norm, is all rounding error.
@@ -219,7 +222,7 @@ def _assert_same(actual: dict[str, Any], expected: dict[str, Any], precision: fl
         complaint = f"{name} differs between remat and plain eager"
         if torch.is_tensor(wanted) and torch.is_tensor(actual[name]):
             scale = max(_magnitude(wanted), noise * name.startswith("the gradient"))
-            rtol = precision if wanted.is_floating_point() or wanted.is_complex() else 0.0
+            rtol = tolerance if wanted.is_floating_point() or wanted.is_complex() else 0.0
             torch.testing.assert_close(
                 *(actual[name], wanted),
                 rtol=rtol,
@@ -247,17 +250,3 @@ def _assert_within_budget(peak: int, report: Report) -> None:
             f"the step peaked at {format_bytes(peak)} ({peak} bytes), "
             f"over its budget of {format_bytes(budget)} ({budget} bytes)"
         )
-
-
-class _LowestPrecision(TorchDispatchMode):
-    """Notes the rounding error of the coarsest dtype that any op returns, as under autocast."""
-
-    supports_higher_order_operators = True
-    tolerance = _TOLERANCES[torch.float64]
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            dtype = tensor.dtype.to_real() if isinstance(tensor, torch.Tensor) else None
-            self.tolerance = max(self.tolerance, _TOLERANCES.get(dtype, 0.0))
-        return result

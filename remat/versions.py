@@ -1,7 +1,5 @@
 """The releases of PyTorch that remat's tests have passed on."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re

@@ -1,8 +1,5 @@
 """Every private PyTorch import. This module is cheap to load; its submodules load the compiler."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,30 +11,6 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import SAC_IGNORED_OPS
-
-__all__ = [
-    "SAC_IGNORED_OPS",
-    "HigherOrderOperator",
-    "OpOverload",
-    "OpOverloadPacket",
-    "TorchDispatchMode",
-    "agree_across_ranks",
-    "allocations",
-    "ddp_has_rebuilt_buckets",
-    "default_store",
-    "has_declared_effect",
-    "inner_tensors",
-    "is_builtin",
-    "is_traceable_wrapper_subclass",
-    "is_view_op",
-    "on_replication",
-    "storage_id",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
-    "tree_unflatten",
-]
 
 
 def is_view_op(op: object) -> bool:
@@ -51,12 +24,12 @@ def has_declared_effect(op: object) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:
-    """Equal for tensors that share memory, while one of them lives."""
+    """Returns a number that is equal for tensors that share memory, while one of them lives."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
 def inner_tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
-    """The plain tensors with memory among `values`, and inside wrappers such as DTensor."""
+    """Yields the plain tensors with memory among `values`, and inside wrappers such as DTensor."""
     for value in values:
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             assert isinstance(value, torch.Tensor)
@@ -71,39 +44,29 @@ def is_distributed() -> bool:
 
 
 def default_store() -> Any:
-    """None unless there are other ranks."""
+    """Returns the process group's store, or None unless there are other ranks."""
     if not is_distributed() or torch.distributed.get_world_size() == 1:
         return None
     return torch.distributed.distributed_c10d._get_default_store()
 
 
 def ddp_has_rebuilt_buckets() -> bool | None:
-    """None outside the forward of a DistributedDataParallel."""
+    """Returns whether DDP has rebuilt its buckets, or None outside the forward of a DDP module."""
     active = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return None if active is None else active._has_rebuilt_buckets
 
 
-def on_replication(module: torch.nn.Module, adjust: Callable[[torch.nn.Module], None]) -> None:
-    """Has `adjust` called on each replica that nn.DataParallel makes of a module."""
-    vars(module)["_replicate_for_data_parallel"] = functools.partial(_replicate, module, adjust)
-
-
-def _replicate(
-    module: torch.nn.Module, adjust: Callable[[torch.nn.Module], None]
-) -> torch.nn.Module:
-    replica = type(module)._replicate_for_data_parallel(module)
-    adjust(replica)
-    return replica
+REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 
 
 def agree_across_ranks(key: str, value: str) -> str:
-    """The value that the first rank to get here gave. No rank waits for another."""
+    """Returns the value that the first rank to get here gave. No rank waits for another."""
     store = default_store()
     return value if store is None else store.compare_set(f"remat/{key}", "", value).decode()
 
 
 def allocations(run: Callable[[], object]) -> list[int]:
-    """Bytes allocated (positive) and freed (negative) on the CPU by this thread during `run`.
+    """Returns the bytes that `run` allocates (positive) and frees (negative) on the CPU, in this thread.
 
     The legacy profiler is used because its state is per thread, so that it can run beside the user's.
     """
@@ -115,9 +78,5 @@ def allocations(run: Callable[[], object]) -> list[int]:
         run()
     finally:
         threads = torch.autograd._disable_profiler_legacy()
-    return [
-        event.cpu_memory_usage()
-        for events in threads
-        for event in events
-        if event.kind() == "memory_alloc"
-    ]
+    events = (event for thread in threads for event in thread)
+    return [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]

@@ -6,8 +6,6 @@ in the Python dispatcher, which only tracing uses, and they apply to one thread 
 `remat.explain` runs.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

@@ -1,7 +1,5 @@
 """AOTAutograd's joint graph: its tags, its symbols, and splitting it in two."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -17,28 +15,21 @@ from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.compile_utils import raise_getitems
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy import functions
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from remat._torch import OpOverload, tree_leaves
 
-__all__ = [
-    "FakeTensorMode",
-    "LazyGraphModule",
-    "get_decompositions",
-    "make_fx",
-    "run_and_save_rng_state",
-    "run_with_rng_state",
-]
-
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 ASSUMED_DATA_DEPENDENT_SIZE = 1024
 # Before 2.13, autograd holds a graph's tangents until its backward returns.
+# https://github.com/pytorch/pytorch/pull/177837
 HOLDS_TANGENTS = not hasattr(torch.autograd.Function, "boxed_grads_call")
 
 _planned: ContextVar[Mapping[str, int] | None] = ContextVar("planned", default=None)
@@ -62,7 +53,7 @@ def is_mutable(op: object) -> bool:
 
 
 def argument(node: fx.Node, name: str) -> Any:
-    """The value of an op's argument by its name in the schema, or None if there is none."""
+    """Returns the value of an op's argument by its name in the schema, or None if there is none."""
     assert isinstance(node.target, OpOverload)
     for position, declared in enumerate(node.target._schema.arguments):
         if declared.name == name:
@@ -74,7 +65,7 @@ def argument(node: fx.Node, name: str) -> Any:
 def with_arguments(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], changed: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of a call, with some replaced by their names in the schema."""
+    """Returns the arguments of a call, with some replaced by their names in the schema."""
     declared = [each for each in op._schema.arguments if not each.kwarg_only]
     names = [each.name for each in declared]
     needed = max((names.index(name) + 1 for name in changed if name in names), default=0)
@@ -100,20 +91,20 @@ def written_arguments(op: OpOverload, named: Mapping[str, Any]) -> list[torch.Te
 
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
-    """Ops make real tensors here, and no mode sees them."""
+    """Lets ops make real tensors, unseen by any mode."""
     with _disable_current_modes(), unset_fake_temporarily():
         yield
 
 
 def fix_operand_strides(node: fx.Node) -> None:
-    """Inductor will hand the op its operands with the strides that they have now."""
+    """Makes Inductor hand the op its operands with the strides that they have now."""
     values = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
     node.meta["eager_input_vals"] = values
 
 
 @contextlib.contextmanager
 def fake_mode_scope(mode: FakeTensorMode) -> Iterator[None]:
-    """Ops give the dtypes of their arguments, whatever the autocast state of the compile."""
+    """Runs ops on fake tensors, without the autocast or the gradients of the compile around them."""
     with (
         unset_fake_temporarily(),
         mode,
@@ -125,7 +116,7 @@ def fake_mode_scope(mode: FakeTensorMode) -> Iterator[None]:
 
 
 def run_and_save_rng_state_on_device(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's own op saves the generator of the current device, which need not be the op's."""
+    """Saves the generator of the op's device, where PyTorch would save the current device's."""
     with _on_device_of(args, kwargs):
         return run_and_save_rng_state(op, *args, **kwargs)
 
@@ -145,8 +136,13 @@ def _on_device_of(args: Any, kwargs: Mapping[str, Any]) -> contextlib.AbstractCo
 
 
 def evaluate(size: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
-    """With Python's operators, so the values may be ints, SymInts or proxies."""
+    """Computes a size with Python's operators, so the values may be ints, SymInts or proxies."""
     return sympy_interp(PythonReferenceAnalysis, values, size)  # type: ignore[arg-type]
+
+
+def size_function(name: str) -> Any:
+    """Returns the function of sizes that has this name, such as `FloorDiv`, if there is one."""
+    return getattr(functions, name, None) or getattr(sympy, name, None)
 
 
 def pin_to_pass(node: fx.Node, *, backward: bool) -> None:
@@ -154,7 +150,7 @@ def pin_to_pass(node: fx.Node, *, backward: bool) -> None:
 
 
 def inputs_mutated_afterwards(graph: fx.Graph) -> list[fx.Node]:
-    """Inputs whose new contents forward returns, for the runtime to write back."""
+    """Returns the inputs whose new contents forward returns, for the runtime to write back."""
     mutated = [
         description.mutated_input
         for description in tree_leaves(graph.output_node().meta.get("desc", []))
@@ -170,7 +166,7 @@ def expression(size: int | torch.SymInt) -> int | sympy.Expr:
 
 @contextlib.contextmanager
 def planning_for(sizes: Mapping[str, int]) -> Iterator[None]:
-    """Take these symbols to have other values than they were traced with."""
+    """Takes these symbols to have other values than they were traced with."""
     token = _planned.set(sizes)
     try:
         yield
@@ -178,20 +174,24 @@ def planning_for(sizes: Mapping[str, int]) -> Iterator[None]:
         _planned.reset(token)
 
 
+def planned() -> Mapping[str, int]:
+    return _planned.get() or {}
+
+
 def depends_on_data(symbol: sympy.Symbol) -> bool:
     return symbol_is_type(symbol, SymT.UNBACKED_INT)
 
 
 def bounds(size: Any) -> dict[sympy.Symbol, Any]:
-    """A value for each symbol in `size`: the one planned for or traced with, or else its upper bound."""
+    """Returns each symbol's value: the one planned for or traced with, or else its upper bound."""
     return _bounds(size.node.expr, size.node.shape_env) if isinstance(size, SYMBOLIC) else {}
 
 
 def _bounds(expr: sympy.Expr, env: Any) -> dict[sympy.Symbol, Any]:
-    found, planned = {}, _planned.get() or {}
+    found, sizes = {}, planned()
     for symbol in expr.free_symbols:
         if symbol in env.backed_var_to_val:
-            found[symbol] = sympy.sympify(planned.get(symbol.name, env.backed_var_to_val[symbol]))
+            found[symbol] = sympy.sympify(sizes.get(symbol.name, env.backed_var_to_val[symbol]))
         else:
             known = env.var_to_range[symbol]
             guess = max(known.lower, sympy.Integer(ASSUMED_DATA_DEPENDENT_SIZE))
@@ -200,7 +200,7 @@ def _bounds(expr: sympy.Expr, env: Any) -> dict[sympy.Symbol, Any]:
 
 
 def size_hint(value: Any) -> Any:
-    """A symbolic number at its `bounds`, without adding a guard. Anything else is unchanged."""
+    """Returns a symbolic number at its `bounds`, with no guard added. Anything else is unchanged."""
     if not isinstance(value, SYMBOLIC):
         return value
     return value.node.pytype(value.node.expr.xreplace(bounds(value)))
@@ -210,10 +210,29 @@ def expression_hint(expr: int | sympy.Expr, env: Any) -> int:
     return expr if isinstance(expr, int) else int(expr.xreplace(_bounds(expr, env)))
 
 
+def module_for(graph: fx.Graph, root: Any) -> fx.GraphModule:
+    """Wraps a graph, with copies of the subgraphs that it takes from `root`, which compiles change."""
+    module = _LazyGraphModule(root, graph)
+    for name, child in list(module.named_children()):
+        if isinstance(child, fx.GraphModule):
+            setattr(module, name, copy_module(child))
+    return module
+
+
+def copy_module(gm: fx.GraphModule) -> fx.GraphModule:
+    """Copies a graph and its subgraphs, and shares their tensors."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in gm.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    (module := module_for(graph, gm)).meta.update(gm.meta)
+    return module
+
+
+@_use_lazy_graph_module(True)
 def split(
-    joint: fx.GraphModule, saved: list[fx.Node], num_fwd_outputs: int, static_inputs: list[int]
+    joint: fx.GraphModule, saved: list[fx.Node], num_fwd_outputs: int, static_inputs: Sequence[int]
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Cut a joint graph at `saved`, in the calling convention that AOTAutograd's runtime expects."""
+    """Cuts a joint graph at `saved`, in the calling convention that AOTAutograd's runtime expects."""
     symbols = [node for node in saved if partitioners.is_sym_node(node)]
     is_opaque = getattr(partitioners, "is_opaque_node", lambda node: False)  # not in 2.11
     opaque = list(filter(is_opaque, saved))

@@ -1,7 +1,5 @@
 """Wraps the private state of eager autograd, and its border with Dynamo."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
@@ -28,7 +26,6 @@ MODULE_TABLES = (
 )
 
 children_of = operator.attrgetter("_modules")
-autocast_devices: Callable[[], list[str]] = torch._C._autocast_supported_devices
 backward_id = torch._C._current_graph_task_id
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 next_node_number = torch._C._autograd._get_sequence_nr
@@ -88,6 +85,10 @@ def result_bytes(node: Any, device: torch.device) -> list[int]:
         else 0
         for each in node._input_metadata
     ]
+
+
+def result_dtypes(node: Any) -> list[torch.dtype]:
+    return [each.dtype for each in node._input_metadata]
 
 
 def is_resharded(weight: torch.Tensor) -> bool:
@@ -213,29 +214,6 @@ def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
 def _written_arguments(op: Any) -> list[tuple[int, str]]:
     declared = enumerate(op._schema.arguments if isinstance(op, OpOverload) else ())
     return [(i, a.name) for i, a in declared if a.alias_info is not None and a.alias_info.is_write]
-
-
-def function_modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack()
-
-
-def set_function_modes(modes: list[Any]) -> None:
-    for _ in range(torch._C._len_torch_function_stack()):
-        torch._C._pop_torch_function_stack()
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
-
-
-def attention_backends() -> tuple[bool, ...]:
-    return tuple(getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION)
-
-
-def set_attention_backends(enabled: tuple[bool, ...]) -> None:
-    for name, on in zip(_ATTENTION, enabled, strict=True):
-        getattr(torch._C, f"_set_sdp_use_{name}")(on)
-
-
-_ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
 
 
 def stock_switches() -> tuple[bool | None, bool | None]:

@@ -1,7 +1,5 @@
 """The settings and counters of CUDA's allocator and libraries."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

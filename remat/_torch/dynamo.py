@@ -1,6 +1,4 @@
-"""Dynamo's graphs, and compiling them without Inductor."""
-
-from __future__ import annotations
+"""Reads Dynamo's graphs, and the state of the compile that it is in."""
 
 import contextlib
 import gc
@@ -8,67 +6,43 @@ import io
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 from unittest import mock
 
 import torch
-import torch._inductor.config
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.eval_frame import OptimizedModule, reset_code
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.source import RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch import config as functorch_config
 from torch._guards import TracingContext, tracing
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from remat._torch import tree_leaves
+from remat._torch import ambient, tree_leaves
 from remat._torch.aot import SYMBOLIC, size_hint
 
-__all__ = ["FakeTensor", "TorchDynamoException", "cache_dir", "disable", "functorch_config"]
 
-disable = torch.compiler.disable
-
-
-def compile_to_aten(
-    gm: fx.GraphModule, inputs: Sequence[Any], partition_fn: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Boxed graphs own their inputs, and so free each saved tensor after its last use."""
-
-    def forward(graph: fx.GraphModule, example_inputs: Any) -> Any:
-        # These kernels never overwrite a saved tensor, so there is no need to refuse `retain_graph`.
-        if (metadata := TracingContext.get().fw_metadata) is not None:
-            metadata.bw_donated_idxs = []
-        return boxed_nop(graph, example_inputs)
-
-    compiler = aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=boxed_nop,
-        partition_fn=partition_fn,
-        keep_inference_input_mutations=True,
-    )
-    # FX reads Inductor's flag to decide whether a random op whose result is unused may be dropped.
-    with torch._inductor.config.patch(fallback_random=True):
-        return compiler(gm, inputs)
+def cache_folder() -> Path:
+    """Returns remat's folder in Inductor's cache."""
+    return Path(cache_dir()) / "remat"
 
 
 def raising(error: Exception) -> Callable[..., NoReturn]:
-    """Dynamo wraps or swallows what a backend raises, but not what a compiled graph does."""
+    """Returns a stand-in for a graph that raises, since Dynamo wraps or swallows a backend's error."""
 
     def fail(*args: Any) -> NoReturn:
         raise error
 
-    return disable(fail)
+    return torch.compiler.disable(fail)
 
 
 @contextlib.contextmanager
 def once(function: Callable[..., Any]) -> Iterator[None]:
-    """For a compile that is never run again. It must not count towards the limit on recompiles."""
+    """Keeps a compile that is never run again from counting towards the limit on recompiles."""
     try:
         with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
             yield
@@ -77,7 +51,10 @@ def once(function: Callable[..., Any]) -> Iterator[None]:
 
 
 def export_quietly(model: torch.nn.Module, args: Any, kwargs: Any) -> torch.nn.Module:
-    """A failed export logs and prints its graph, and before 2.13 leaves a hook on all modules."""
+    """Exports a model. If that fails it would print its graph, and before 2.13 leave a global hook.
+
+    https://github.com/pytorch/pytorch/pull/184956
+    """
     level = logging.root.manager.disable
     hooks = torch.nn.modules.module._global_buffer_registration_hooks
     logging.disable(logging.ERROR)
@@ -89,9 +66,9 @@ def export_quietly(model: torch.nn.Module, args: Any, kwargs: Any) -> torch.nn.M
 
 
 def with_random_inputs_as_traced(gm: fx.GraphModule, compiled: Callable[..., Any]) -> Any:
-    """Dynamo traces a draw from Python's `random` as float32, and passes it as float64.
+    """Casts each draw from Python's `random`, which Dynamo traces as float32 and passes as float64.
 
-    Generated kernels would read the wrong bytes.
+    Generated kernels would read the wrong bytes: https://github.com/pytorch/pytorch/issues/198187
     """
     dtypes = {
         position: node.meta["example_value"].dtype
@@ -103,7 +80,7 @@ def with_random_inputs_as_traced(gm: fx.GraphModule, compiled: Callable[..., Any
     def run(*args: Any) -> Any:
         return compiled(*(arg.to(dtypes[i]) if i in dtypes else arg for i, arg in enumerate(args)))
 
-    return disable(run) if dtypes else compiled
+    return torch.compiler.disable(run) if dtypes else compiled
 
 
 def example_tensors(gm: fx.GraphModule) -> list[torch.Tensor]:
@@ -141,7 +118,7 @@ def ends_in_graph_break(gm: fx.GraphModule) -> bool:
 
 
 def is_cut_by_graph_break(gm: fx.GraphModule) -> bool:
-    """At either end."""
+    """Returns whether a graph break comes just before or just after this graph."""
     name = ""
     with contextlib.suppress(AttributeError):
         name = InstructionTranslator.current_tx().f_code.co_name
@@ -149,12 +126,12 @@ def is_cut_by_graph_break(gm: fx.GraphModule) -> bool:
 
 
 def is_compiling() -> bool:
-    """DDP's optimizer runs each compiled part on fake tensors, before it compiles the next."""
+    """Returns whether a compile is under way, as when DDP runs each part on fake tensors."""
     return TracingContext.try_get() is not None
 
 
 def encloses_compiled_code(callers: Sequence[torch.nn.Module]) -> bool:
-    """Whether any of these modules, which are being called, is not itself the compiled one."""
+    """Returns whether any of these modules, which are being called, is not itself the compiled one."""
     wrappers = [module for module in callers if isinstance(module, OptimizedModule)]
     compiled = {*wrappers, *(wrapper._orig_mod for wrapper in wrappers)}
     compiled.update(module for module in callers if getattr(module.forward, "is_compiled", False))
@@ -162,7 +139,7 @@ def encloses_compiled_code(callers: Sequence[torch.nn.Module]) -> bool:
 
 
 def times_attached(backend: object) -> int:
-    """How many modules and functions torch.compile has wrapped with this backend."""
+    """Returns how many modules and functions torch.compile has wrapped with this backend."""
     wrappers = gc.get_referrers(torch._TorchCompileWrapper)
     return sum(getattr(wrapper, "compiler_fn", None) is backend for wrapper in wrappers)
 
@@ -190,13 +167,13 @@ def has_declared_limit(tensor: object, dim: int) -> bool:
 
 
 def traced_number(node: fx.Node) -> int | float | None:
-    """What a symbolic number was when Dynamo traced it, unless that depends on data."""
+    """Returns what a symbolic number was when Dynamo traced it, unless that depends on data."""
     value = node.meta.get("example_value")
     return value.node.hint if node.op != "placeholder" and isinstance(value, SYMBOLIC) else None
 
 
 def concrete_inputs(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """The inputs with each symbolic size read off the tensor that has it."""
+    """Returns the inputs with each symbolic size read off the tensor that has it."""
     sizes: dict[str, int] = {}
     for node, real in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=False):
         traced = node.meta.get("example_value")
@@ -210,7 +187,7 @@ def concrete_inputs(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 
 def frame_variable(scope: str, name: str) -> Any:
-    """A local ("L") or global ("G") of the frame that Dynamo is compiling, or None."""
+    """Returns a local ("L") or global ("G") of the frame that Dynamo is compiling, or None."""
     try:
         output = InstructionTranslator.current_tx().output
     except AttributeError:
@@ -220,7 +197,7 @@ def frame_variable(scope: str, name: str) -> Any:
 
 @contextlib.contextmanager
 def scratch_fake_mode() -> Iterator[Callable[[Any], Any]]:
-    """Run code on fake tensors, leaving no guard, symbol or grad or autocast state behind.
+    """Runs code on fake tensors, leaving no guard, symbol or grad or autocast state behind.
 
     Yields the function that makes an input fake.
     """
@@ -236,11 +213,7 @@ def scratch_fake_mode() -> Iterator[Callable[[Any], Any]]:
 
         with contextlib.ExitStack() as stack:
             stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
-            for device in torch._C._autocast_supported_devices():
-                stack.callback(
-                    torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)
-                )
-                stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+            stack.callback(ambient.StateSnapshot(ambient.settings(())).restore)
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             stack.callback(_restore_autocast_nesting, torch.autocast_increment_nesting() - 1)
             stack.callback(torch.clear_autocast_cache)

@@ -1,7 +1,5 @@
 """Finds the functions that Dynamo has given up on, and runs eagerly."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

@@ -3,8 +3,6 @@
 See https://github.com/pytorch/pytorch/issues/159359.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys

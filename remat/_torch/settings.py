@@ -1,7 +1,5 @@
 """The settings of Inductor and of the libraries under it that bear on a step's memory."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 from collections.abc import Collection
@@ -10,6 +8,7 @@ from typing import Any
 import torch
 import torch._inductor.config
 
+from remat._torch import ambient
 from remat.errors import RematError
 
 _config: Any = torch._inductor.config
@@ -38,16 +37,13 @@ def from_options(options: dict[str, Any]) -> dict[str, Any]:
     """Returns Inductor's settings for torch.compile's `options`, which may have a "mode" among them."""
     named = {name.replace("-", "_"): value for name, value in options.items()}
     try:
-        settings = {
-            **torch._inductor.list_mode_options(named.pop("mode", None) or "default"),
-            **named,
-        }
+        of_the_mode = torch._inductor.list_mode_options(named.pop("mode", None) or "default")
+        settings = {**of_the_mode, **named}
     except RuntimeError as error:
         raise ValueError(str(error)) from None
     for name in settings.keys() - _config._config.keys():
-        nearest = difflib.get_close_matches(
-            name, [*_config._config, "budget", "policy", "slicing"], 1
-        )
+        known = [*_config._config, "budget", "policy", "slicing"]
+        nearest = difflib.get_close_matches(name, known, 1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest and nearest != [name] else ""
         raise ValueError(
             f"{name!r} is not an option of Inductor's.{hint} remat's own are arguments of "
@@ -83,7 +79,7 @@ def draws_as_eager() -> bool:
 
 
 def refuse_other_wrappers() -> None:
-    """The audit can follow only the wrapper that Inductor writes in Python."""
+    """Raises unless Inductor writes its wrapper in Python, which alone the audit can follow."""
     for name in _OTHER_WRAPPERS:
         if getattr(_config, name):
             raise RematError(
@@ -101,14 +97,13 @@ def library_settings() -> tuple[bool, ...]:
 
 def global_state() -> tuple[Any, ...]:
     """Returns the settings outside a graph that change what Inductor makes of it."""
-    devices = torch._C._autocast_supported_devices()
     passes = (getattr(_config, name) for name in _PASSES)
     return (
         torch.__version__,
         torch.get_num_threads(),
         torch.is_grad_enabled(),
         library_settings(),
-        [torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)],
+        ambient.StateSnapshot(ambient.settings(())).values,
         [each.uuid() if hasattr(each, "uuid") else bool(each) for each in passes],
         sorted(
             (key, value)

@@ -1,11 +1,11 @@
-"""Compiling one of Dynamo's graphs again, after Dynamo has finished with it."""
-
-from __future__ import annotations
+"""Lets one of Dynamo's graphs be compiled again, after Dynamo has finished with it."""
 
 import contextlib
 import types
+import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import sympy
 import torch
@@ -15,17 +15,12 @@ from torch._dynamo import convert_frame, utils
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.frontend_utils import process_inputs
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-from remat._torch import autograd
-
-T = TypeVar("T")
+from remat._torch import ambient
 
 _CONFIGS: tuple[Any, ...] = (torch._inductor.config, functorch_config)
-
-
-class UnmetAssumptionError(Exception):
-    """Raised before a graph runs on sizes that its compiler took to be impossible."""
 
 
 class CompileSnapshot:
@@ -33,84 +28,85 @@ class CompileSnapshot:
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         context = _guards.TracingContext.try_get()
-        traced = context and context.fake_mode and context.fake_mode.shape_env
-        self._env: Any = traced or None
-        with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
+        self._contexts = weakref.WeakSet([context] if context else [])  # in which all is in place
+        self._dynamos = weakref.WeakSet(self._contexts)
+        self._mode = _guards.detect_fake_mode(inputs) or FakeTensorMode(shape_env=ShapeEnv())
+        self._env: Any = self._mode.shape_env
         options: Any = types.SimpleNamespace(is_export=False, num_params_buffers=0)
         faked: Any = process_inputs(list(inputs), options, self._mode, self._env)
-        self._inputs, self._awaited = faked if type(faked) is tuple else (faked, ())  # as in 2.11
+        self.inputs, self._awaited = faked if type(faked) is tuple else (faked, ())  # as in 2.11
         self._compile_id = _guards.CompileContext.current_compile_id()
         self._settings = list(map(_settings_of, _CONFIGS))
-        self._autocast = {
-            kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-            for kind in ("cpu", *(v.device.type for v in inputs if isinstance(v, torch.Tensor)))
-            if torch.amp.is_autocast_available(kind)
-        }
-        self._guards_known: int | None = None  # how many Dynamo checks
-
-    def replay(
-        self, compile_graph: Callable[[list[Any]], tuple[Callable[..., Any], T]]
-    ) -> tuple[Callable[..., Any], T]:
-        """Call `compile_graph(inputs)` as Dynamo would have."""
-        if self._guards_known is None:
-            self._guards_known = len(self._env.guards) if self._env else 0
-        with convert_frame.compile_lock, self._surroundings():
-            compiled, result = convert_frame.preserve_global_state(compile_graph)(
-                list(self._inputs)
-            )
-        assumed = (
-            [guard.expr for guard in self._env.guards[self._guards_known :]] if self._env else []
-        )
-
-        def run(*args: Any) -> Any:
-            self._check(assumed, args)
-            # It was compiled for results of collectives that have arrived.
-            return compiled(*(_arrived(a) if i in self._awaited else a for i, a in enumerate(args)))
-
-        return run if assumed or self._awaited else compiled, result
-
-    def _check(self, assumed: list[sympy.Basic], args: Sequence[Any]) -> None:
-        """Dynamo checks only what its own compile assumed of the sizes."""
-        sizes = {}
-        for fake, real in zip(self._inputs, args, strict=True) if assumed else ():
-            pairs = (
-                zip(fake.shape, real.shape, strict=True)
-                if torch.is_tensor(fake)
-                else [(fake, real)]
-            )
-            sizes.update(
-                {s.node.expr: sympy.Integer(n) for s, n in pairs if isinstance(s, torch.SymInt)}
-            )
-        for condition in assumed:
-            if condition.xreplace(sizes) is sympy.false:
-                raise UnmetAssumptionError(f"{condition} with {sizes}")
+        devices = (value.device for value in inputs if isinstance(value, torch.Tensor))
+        self._ambient = ambient.StateSnapshot(ambient.settings(devices))
+        self._checked_by_dynamo: int | None = None  # how many of the guards on sizes
+        self.first: Callable[..., Any] | None = None  # the code that Dynamo's own compile made
 
     @contextlib.contextmanager
-    def _surroundings(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
+        """Puts back the surroundings of Dynamo's call, unless that call is still under way."""
         with contextlib.ExitStack() as stack:
-            enter = stack.enter_context
-            for config, settings in zip(_CONFIGS, self._settings, strict=True):
-                enter(
-                    config.patch({k: v for k, v in settings.items() if getattr(config, k) is not v})
-                )
-            enter(torch.enable_grad())
-            for kind, (enabled, dtype) in self._autocast.items():
-                enter(torch.autocast(kind, dtype, enabled))
-            stack.callback(autograd.set_function_modes, autograd.function_modes())
-            autograd.set_function_modes([])
-            enter(_disable_current_modes())
-            enter(utils._disable_saved_tensors_hooks_during_tracing())
-            enter(getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)())
-            enter(_guards.compile_context(_guards.CompileContext(self._compile_id)))
-            enter(_guards.tracing(_guards.TracingContext(self._mode)))
-            enter(utils.get_metrics_context())
-            enter(utils.dynamo_timed("remat", log_pt2_compile_event=True))
+            if _guards.TracingContext.try_get() not in self._contexts:
+                self._restore(stack.enter_context)
             yield
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls `function(*args, inputs)`, and like Dynamo undoes what that does to global state."""
+        with self.restored():
+            if _guards.TracingContext.get() in self._dynamos:
+                return function(*args, list(self.inputs))
+            with utils.get_metrics_context(), utils.dynamo_timed("remat"):
+                return convert_frame.preserve_global_state(function)(*args, list(self.inputs))
+
+    def guarded(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps compiled code to check what it assumes of sizes, where Dynamo cannot do that."""
+        known = self._checked_by_dynamo
+        assumed = [] if known is None else [guard.expr for guard in self._env.guards[known:]]
+
+        def run(*args: Any) -> Any:
+            if first and assumed and (unmet := self._unmet(assumed, args)):
+                warnings.warn(
+                    f"remat: a plan was compiled assuming {unmet}. The graph's first plan runs in "
+                    "its place, and may not fit. Call torch.compiler.reset() to start afresh.",
+                    stacklevel=2,
+                )
+                return first(*args)
+            # The graph was traced for results of collectives that have arrived.
+            return compiled(*(_arrived(a) if i in self._awaited else a for i, a in enumerate(args)))
+
+        first = self.first
+        wrapped = torch.compiler.disable(run) if assumed or self._awaited else compiled
+        self.first = first or wrapped
+        return wrapped
+
+    def _unmet(self, assumed: list[sympy.Basic], args: Sequence[Any]) -> str | None:
+        sizes = {}
+        for fake, real in zip(self.inputs, args, strict=True):
+            traced, given = (fake.shape, real.shape) if torch.is_tensor(fake) else ([fake], [real])
+            for size, value in zip(traced, given, strict=True):
+                if isinstance(size, torch.SymInt):
+                    sizes[size.node.expr] = sympy.Integer(value)
+        unmet = (each for each in assumed if each.xreplace(sizes) is sympy.false)
+        return next((f"{each} with {sizes}" for each in unmet), None)
+
+    def _restore(self, enter: Callable[[Any], object]) -> None:
+        if self._checked_by_dynamo is None:
+            self._checked_by_dynamo = len(self._env.guards)
+        enter(convert_frame.compile_lock)
+        for config, settings in zip(_CONFIGS, self._settings, strict=True):
+            enter(config.patch({k: v for k, v in settings.items() if getattr(config, k) is not v}))
+        enter(torch.enable_grad())
+        enter(self._ambient.revisited())
+        enter(_disable_current_modes())
+        enter(utils._disable_saved_tensors_hooks_during_tracing())
+        enter(getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)())
+        enter(_guards.compile_context(_guards.CompileContext(self._compile_id)))
+        self._contexts.add(context := _guards.TracingContext(self._mode))
+        enter(_guards.tracing(context))
 
 
 def _settings_of(config: Any) -> dict[str, Any]:
-    """A deprecated setting warns when read, and is either unused or an alias of another."""
+    """Reads all of a config but its deprecated settings, which warn and are unused or aliases."""
     current = (k for k, entry in config._config.items() if not getattr(entry, "deprecated", False))
     return {key: getattr(config, key) for key in current}
 

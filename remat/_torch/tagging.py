@@ -1,7 +1,5 @@
 """PyTorch's selective checkpointing, as it tags the nodes of a graph that is being traced."""
 
-from __future__ import annotations
-
 import itertools
 import types
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Users' own Triton kernels, as they appear in a functional graph."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -4,8 +4,6 @@ This runs before tracing, so that policies see ops before they are decomposed, a
 answers can be part of the cache key.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,19 +20,14 @@ from remat._torch import (
     storage_id,
     tree_leaves,
 )
-from remat.capture.fqn import FqnResolver
 from remat.capture.masks import drop_causal_masks
 from remat.capture.regions import Region, dissolve_regions
 from remat.capture.remap import FqnRemap
 from remat.graph.annotations import SITE_KEY, Annotation, Site, source_line
 from remat.graph.nodes import subgraphs
-from remat.policy.answers import (
-    CheckpointPolicy,
-    Policy,
-    SelectiveCheckpointContext,
-    ask,
-    with_name,
-)
+from remat.log import stage
+from remat.policy.answers import CheckpointPolicy, Policy, ask, with_name
+from remat.policy.fqn import FqnResolver
 from remat.policy.naming import NAME_KEY
 from remat.policy.rules import warn_unmatched
 
@@ -61,16 +54,17 @@ class Annotator:
         draws_as_eager: bool,
     ) -> None:
         self._gm, self._policy = gm, policy
-        self._regions, self._paths = dissolve_regions(gm), FqnResolver(model)
+        self._regions, self._paths = dissolve_regions(gm), FqnResolver(model, dynamo.frame_variable)
         self.may_need_gradients = _may_need_gradients(gm)
         if self.may_need_gradients:
             drop_causal_masks(gm, keeps_draws=draws_as_eager)
+        gm.graph.lint()
         self._annotations: dict[fx.Node, Annotation] = {}
         for node in gm.graph.nodes:
             around = self._regions.get(node, ())
             _tag(node, len(self._annotations))
             self._annotations[node] = Annotation(
-                module=self._paths.of(node),
+                module=self._paths.of_node(node),
                 source=source_line(node),
                 region=around[0].number if around else None,
                 answer=CheckpointPolicy.PREFER_RECOMPUTE if around else None,
@@ -84,8 +78,9 @@ class Annotator:
             asked = dynamo.concrete_inputs(gm, inputs) if self._policies else ()
             self._inputs = [fake(value) for value in asked]
 
+    @stage("annotate")
     def sites(self, remap: FqnRemap) -> list[Site]:
-        """With the policies' answers for a call at this place in the model."""
+        """Returns the sites, with the policies' answers for a call at this place in the model."""
         sites = {node: Site(annotation, []) for node, annotation in self._annotations.items()}
         if self._policies:
             with dynamo.scratch_fake_mode() as fake:
@@ -99,7 +94,7 @@ class Annotator:
 
 
 def _may_need_gradients(gm: fx.GraphModule) -> bool:
-    made = (n.meta.get("example_value") for n in gm.graph.nodes if n.op.startswith("call_"))
+    made = (dynamo.example_of(n) for n in gm.graph.nodes if n.op.startswith("call_"))
     return any(getattr(value, "requires_grad", False) for value in tree_leaves(list(made)))
 
 
@@ -111,6 +106,8 @@ def _tag(node: fx.Node, site: int) -> None:
 
 
 class _PolicyInterpreter(fx.Interpreter):
+    """Runs a graph on fake tensors, and adds each op that it dispatches to its node's site."""
+
     def __init__(
         self,
         gm: fx.GraphModule,
@@ -123,7 +120,7 @@ class _PolicyInterpreter(fx.Interpreter):
         super().__init__(gm)
         self.extra_traceback = False
         self._sites, self._regions, self._paths, self._policy = sites, regions, paths, policy
-        self._placement = remap
+        self._remap = remap
         # The op that last wrote each storage. Holding the tensor keeps its id from being reused.
         self._writers: dict[int | None, tuple[Site, int, torch.Tensor]] = {}
 
@@ -143,24 +140,12 @@ class _PolicyInterpreter(fx.Interpreter):
     def _see(self, node: fx.Node, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         site = self._sites[node]
         name = node.meta["custom"].get(NAME_KEY)
-        askable = [
-            (region.policy, self._paths.within(node, region.depth, region.owner_type))
-            for region in reversed(self._regions.get(node, ()))
-        ]
-        answer = None
-        for policy, module in (
-            *askable,
-            (self._policy, self._placement.path(site.annotation.module)),
-        ):
-            if policy is not None and answer is None:
-                ctx = SelectiveCheckpointContext(
-                    is_recompute=False, op_output=result, name=name, module=module
-                )
-                with torch.no_grad():
-                    answer = ask(policy, ctx, op, args, kwargs)
-        site.ops.append(
-            replace(site.annotation, op=str(op), answer=answer or site.annotation.answer)
-        )
+        regions = reversed(self._regions.get(node, ()))
+        askable = [(r.policy, self._paths.within(node, r.depth, r.owner_type)) for r in regions]
+        askable.append((self._policy, self._remap.path(site.annotation.module)))
+        with torch.no_grad():
+            answer = ask(askable, op, args, kwargs, result, name) or site.annotation.answer
+        site.ops.append(replace(site.annotation, op=str(op), answer=answer))
 
         for tensor in tree_leaves(result):
             if not isinstance(tensor, torch.Tensor):

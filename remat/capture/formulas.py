@@ -4,8 +4,6 @@
 memory, and holds for every size. A tensor has none if an op that is not known here had a part in it.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from enum import Enum, auto

@@ -5,8 +5,6 @@ where eager code would look at a value and skip it. Only a mask that follows fro
 replaced, and only if `formulas` proves what it holds for every size that the graph will be run with.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -3,8 +3,6 @@
 One flat graph lets each op be put to its policy once, and lets the planner see the whole graph.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 from dataclasses import dataclass

@@ -1,6 +1,4 @@
-"""Where in the model a call of a graph takes place. Blocks that are alike share one graph."""
-
-from __future__ import annotations
+"""Finds where in the model a graph is being called, since blocks that are alike share one graph."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,7 +63,7 @@ def _names(model: nn.Module) -> dict[int, str]:
 
 
 def _move(old: str, new: str) -> tuple[str, str]:
-    """`h.0.mlp.weight` and `h.3.mlp.weight` give `h.0` and `h.3`."""
+    """Returns the prefixes that differ: `h.0` and `h.3`, for `h.0.mlp.weight` and `h.3.mlp.weight`."""
     first, second = old.split("."), new.split(".")
     while first and second and first[-1] == second[-1]:
         del first[-1], second[-1]

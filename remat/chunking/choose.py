@@ -1,7 +1,5 @@
 """Chooses the chunk regions of a joint graph, widest first, and the axis to slice each along."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Opens up ops that hide a sum or a per-row lookup, so that the rules can see it."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Computes a chunk region's gradients in forward, if they are linear in one scalar tangent."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 A wide tensor is never stored. Each loop that needs it computes its slices again, from narrow ones.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace

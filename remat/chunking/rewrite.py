@@ -1,6 +1,4 @@
-"""Replaces a run with its loops."""
-
-from __future__ import annotations
+"""Replaces a chunk region with its loops."""
 
 import operator
 from dataclasses import dataclass, replace
@@ -12,7 +10,7 @@ from torch import fx
 
 from remat._torch import OpOverload, aot, tree_leaves
 from remat.chunking.axis import FIRST, LAST, LENGTH, Axis, shape_of
-from remat.chunking.loop import Instruction, Loop, Port, Ref
+from remat.chunking.loop import Loop, Port
 from remat.chunking.regions import ChunkRegion, LoopGroup, index_of, is_free, op_of, results_of
 from remat.chunking.rules import name_of, sliced_arguments
 from remat.graph import nodes
@@ -23,7 +21,7 @@ from remat.policy.answers import CheckpointPolicy
 
 aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
 
-CHUNKED_KEY = "remat_hidden"
+CHUNKED_KEY = "remat_chunked"
 
 _ANSWERS = {Ban.HARD: CheckpointPolicy.MUST_SAVE, Ban.SOFT: CheckpointPolicy.PREFER_SAVE}
 
@@ -50,9 +48,8 @@ def rewrite(region: ChunkRegion, loop_op: OpOverload, *, takes_gradients: bool) 
     for group, loop in zip(groups, loops, strict=True):
         made = [t for op in group.ops if not is_free(op) for t in results_of(op)]
         widest = max(made, key=lambda t: (t not in whole, nodes.numel(t), t in joint.forward))
-        chunked = ChunkedTensorInfo(
-            joint.annotations[widest], nodes.nbytes(widest), takes_gradients
-        )
+        size = nodes.nbytes(widest)
+        chunked = ChunkedTensorInfo(joint.annotations[widest], size, takes_gradients)
         with rewriter.graph.inserting_before(ends[group.backward]):
             added[group.backward, group.level] = _insert(region, group, loop, loop_op, chunked)
     for backward, end in ends.items():
@@ -72,37 +69,36 @@ def _insert(
     operands = [tensor for tensor, _ in group.operands]
     sizes = [rewriter.symbols[symbol] for symbol in loop.symbols]
     annotation = replace(chunked.annotation, answer=_ANSWERS.get(ban), name=None)
-    node = rewriter.call(
-        op, operands, sizes, loop.encode(), 0, annotation=annotation, backward=backward
-    )
+    place: dict[str, Any] = {"annotation": annotation, "backward": backward}
+    node = rewriter.call(op, operands, sizes, str(loop), 0, **place)
     node.meta[CHUNKED_KEY] = chunked
     aot.fix_operand_strides(node)
     added = [node]
     for index, tensor in enumerate(group.results):
-        place = {"origin": rewriter.joint.annotations[tensor], "backward": backward}
-        added.append(rewriter.call(operator.getitem, node, index, **place))  # type: ignore[arg-type]
+        place["annotation"] = rewriter.joint.annotations[tensor]
+        added.append(rewriter.call(operator.getitem, node, index, **place))
         if loop.results[index].dtype != (dtype := tensor.meta["val"].dtype):
-            added.append(rewriter.call(convert, added[-1], dtype, **place))  # type: ignore[arg-type]
+            added.append(rewriter.call(convert, added[-1], dtype, **place))
         tensor.replace_all_uses_with(added[-1])
     return added
 
 
 class _Writer:
-    """Describes a stage as a `Loop`."""
+    """Describes a loop group as a `Loop`."""
 
     def __init__(self, region: ChunkRegion, group: LoopGroup) -> None:
         self._region, self._group = region, group
-        self._body: list[Instruction] = []
-        self._made: dict[fx.Node, Ref] = {}
-        self._operands: dict[tuple[fx.Node, Axis | None], Ref] = {}
+        self._body = fx.Graph()
+        self._made: dict[fx.Node, fx.Node] = {}
+        self._operands: dict[tuple[fx.Node, Axis | None], fx.Node] = {}
 
     def loop(self) -> Loop:
         region, group = self._region, self._group
-        for number, (tensor, axis) in enumerate(group.operands):
-            ref = Ref(number)
+        inputs = [self._body.placeholder(f"operand_{n}") for n in range(len(group.operands))]
+        for copy, (tensor, axis) in zip(inputs, group.operands, strict=True):
             if axis and axis.outer != 1:
-                ref = self._add(aten.reshape.default, ref, list(axis.sliced(shape_of(tensor))))
-            self._operands[tensor, axis] = ref
+                copy = self._add(aten.reshape.default, copy, list(axis.sliced(shape_of(tensor))))
+            self._operands[tensor, axis] = copy
         for op in group.ops:
             if not self._is_summed_product(op):
                 self._write(op)
@@ -110,25 +106,21 @@ class _Writer:
         results = tuple(map(self._result, group.results))
 
         ports = operands + results
-        axes = [
-            a
-            for op in group.ops
-            for a in region.mappings[op].operands + region.mappings[op].results
-            if a
-        ]
+        mappings = (region.mappings[op] for op in group.ops)
+        axes = [axis for each in mappings for axis in each.operands + each.results if axis]
         sliced = next(port for port in ports if port.axis)
         length = sliced.axis.length_in(sliced.shape)  # type: ignore[union-attr]
-        sizes = [(p.shape, p.strides) for p in ports], [i.arguments for i in self._body], length
+        arguments = [(node.args, node.kwargs) for node in self._body.nodes]
+        sizes = [(port.shape, port.strides) for port in ports], arguments, length
         used = (leaf.free_symbols for leaf in tree_leaves(sizes) if isinstance(leaf, sympy.Expr))
         factors = (sympy.sympify(axis.outer * axis.inner).free_symbols for axis in axes)
         symbols = sorted(set().union(*used, *factors) - {LENGTH, FIRST, LAST}, key=str)
         margin = max(axis.skip + axis.trim for axis in axes)
-        return Loop(length, tuple(symbols), operands, tuple(self._body), results, margin)
+        return Loop(length, symbols, margin, operands, self._body, results)
 
-    def _add(self, op: Any, *args: Any, **kwargs: Any) -> Ref:
-        name = "" if op is operator.getitem else str(op)
-        self._body.append(Instruction(name, (args, kwargs)))
-        return Ref(len(self._group.operands) + len(self._body) - 1)
+    def _add(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        name = getattr(op, "overloadpacket", op).__name__
+        return self._body.create_node("call_function", op, args, kwargs, name)
 
     def _arguments(self, op: fx.Node) -> tuple[list[Any], dict[str, Any]]:
         operands = self._region.operands(op)
@@ -136,12 +128,9 @@ class _Writer:
         def convert_argument(arg: fx.Node) -> Any:
             if not isinstance(arg.meta["val"], torch.Tensor):
                 return aot.expression(arg.meta["val"])
-            ref = self._operands.get(next(operands)) or self._made[arg]
-            return (
-                self._add(aten.contiguous.default, ref)
-                if has(op.target, Trait.IGNORES_STRIDES)
-                else ref
-            )
+            copy = self._operands.get(next(operands)) or self._made[arg]
+            needs_dense = has(op.target, Trait.IGNORES_STRIDES)
+            return self._add(aten.contiguous.default, copy) if needs_dense else copy
 
         args, kwargs = fx.node.map_arg((op.args, op.kwargs), convert_argument)
         return [list(arg) if isinstance(arg, list) else arg for arg in args], dict(kwargs)

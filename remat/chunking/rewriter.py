@@ -1,7 +1,5 @@
 """Edits a copy of a joint graph, keeping its passes and annotations up to date."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -6,8 +6,6 @@ it is the sum of the slices' results. A dimension labelled None cannot be sliced
 `remat/ops.py` says which rule each op follows.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace

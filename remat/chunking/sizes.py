@@ -1,7 +1,5 @@
 """Turns symbolic sizes into nodes of a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Parses the command's arguments, runs it, and gives its output and exit status."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """Turns the command line's MODEL into a model on the meta device, and a batch for it."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import os

@@ -1,13 +1,11 @@
-"""What may take a step over its budget, and what would lower its peak."""
-
-from __future__ import annotations
+"""Tells the user what may take a step over its budget, and what would lower its peak."""
 
 from collections.abc import Iterator, Sequence
 
 from remat._torch import aot
 from remat.budget import format_bytes
 from remat.chunking.choose import can_slice
-from remat.compile.plan import Plan
+from remat.compile.planner import Plan
 from remat.errors import BudgetError
 from remat.graph import nodes
 from remat.report.records import GraphReport, Holding
@@ -19,7 +17,7 @@ _RETURN_LESS = "return only the loss"
 def out_of_reach(
     budget: int, least: int, holdings: Sequence[Holding], graphs: Sequence[GraphReport]
 ) -> BudgetError:
-    """`holdings` make up the `least` peak there is, and `graphs` are the plans that reach it."""
+    """Returns the error for a budget. `holdings` make up the `least` peak, which `graphs` reach."""
     if unlisted := least - sum(part.bytes for part in holdings):
         what = "other buffers" if unlisted > 0 else "of these, which Inductor does without"
         holdings = [*holdings, Holding(what, unlisted)]
@@ -42,18 +40,18 @@ def out_of_reach(
 
 
 def ways_to_less(plan: Plan, *, is_least: bool) -> Iterator[str]:
-    joint, simulation = plan.lowered.joint, plan.simulation
+    joint, simulation = plan.lowered.joint, plan.solution.simulation
     held = (plan.lowered.sources[value] for value in simulation.live_at(simulation.peak_step))
     made = [node for node in held if node is not None and node.op == "call_function"]
     outputs = set(map(nodes.base_of, joint.outputs))
-    if plan.slicing:
+    if plan.lowered.target.slicing:
         widest = max(outputs.intersection(made), key=nodes.nbytes, default=None)
         if widest and nodes.nbytes(widest) > simulation.peak / 10:
             annotation = joint.annotations[widest]
             yield (
                 f"{_RETURN_LESS}, with no graph break before it, since the output of "
-                f"{annotation.module or annotation.op} ({format_bytes(nodes.nbytes(widest))}) is returned, as "
-                "logits often are, and so cannot be sliced"
+                f"{annotation.module or annotation.op} ({format_bytes(nodes.nbytes(widest))}) "
+                "is returned, as logits often are, and so cannot be sliced"
             )
     elif is_least:
         returned = set(map(nodes.base_of, joint.graph.output_node().all_input_nodes))
@@ -65,18 +63,23 @@ def ways_to_less(plan: Plan, *, is_least: bool) -> Iterator[str]:
 
 def data_dependent(plan: Plan) -> dict[str, int]:
     bounds = plan.lowered.bounds.items()
-    return dict(
-        sorted((str(symbol), int(n)) for symbol, n in bounds if aot.depends_on_data(symbol))
-    )
+    return dict(sorted((str(each), int(n)) for each, n in bounds if aot.depends_on_data(each)))
+
+
+def room_left(plan: Plan) -> int:
+    """Returns how much room the plan leaves for a loss outside the graph, up to what that may need."""
+    simulation = plan.solution.simulation
+    spare = 0 if plan.budget is None else plan.budget - simulation.memory[simulation.boundary]
+    return max(min(plan.whole.loss_room, spare), 0)
 
 
 def caveats(plan: Plan) -> list[str]:
     found = []
-    if plan.room_left < plan.loss_room:
+    if plan.budget is not None and room_left(plan) < plan.whole.loss_room:
         found.append(
-            f"the budget leaves only {format_bytes(plan.room_left)} for the loss, which is computed "
-            f"outside the graph and may need {format_bytes(plan.loss_room)}. Compute the loss inside "
-            "the compiled function, or raise the budget."
+            f"the budget leaves only {format_bytes(room_left(plan))} for the loss, which is computed "
+            f"outside the graph and may need {format_bytes(plan.whole.loss_room)}. Compute the loss "
+            "inside the compiled function, or raise the budget."
         )
     if aot.ASSUMED_DATA_DEPENDENT_SIZE in data_dependent(plan).values():
         found.append(

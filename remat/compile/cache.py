@@ -1,11 +1,9 @@
-"""Keeps what PyTorch's caches leave out: a graph's report, and the memory that it takes."""
-
-from __future__ import annotations
+"""Keeps on disk what PyTorch's caches leave out: a plan's report, and the memory that it takes."""
 
 import functools
 import hashlib
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,70 +14,67 @@ from torch.utils.flop_counter import flop_registry
 from remat import cache_files
 from remat._torch import aot, dynamo
 from remat._torch.settings import global_state
-from remat.compile.request import Outcome, Request, cache_folder
 from remat.device.memory import main_device
 from remat.device.model import model_of
-from remat.plan.allocate import Usage
-from remat.plan.problem import Problem
-from remat.report.records import GraphReport, from_plain
+from remat.report.records import from_plain
 
-_VERSION = 3
+_VERSION = 4
 
 
 @dataclass(frozen=True)
-class Record:
-    outcome: Outcome | None  # None if the graph has no backward
+class Cache:
+    """The records of one graph. A record that is missing or damaged is a miss."""
 
+    key: str | None  # None if nothing is to be kept
 
-def digest(gm: fx.GraphModule, inputs: Sequence[Any], request: Request) -> str:
-    """Everything that a plan depends on. A policy is here by its answers, not by its name."""
-    code = [module.code for module in gm.modules() if isinstance(module, fx.GraphModule)]
-    shapes = [
-        (
-            [*map(aot.size_hint, value.shape)],
-            [*map(aot.size_hint, value.stride())] if value.layout is torch.strided else None,
-            value.dtype,
-            value.device,
-            value.requires_grad,
-            type(value).__name__,
-        )
-        if isinstance(value, torch.Tensor)
-        else aot.size_hint(value)
-        for value in inputs
-        if isinstance(value, (torch.Tensor, *aot.SYMBOLIC))
-    ]
-    device = main_device(dynamo.example_tensors(gm))
-    hardware = model_of(device), torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    formulas = sorted(getattr(op, "__name__", "") for op in flop_registry)
-    parts = source_digest(), code, shapes, request, global_state(), hardware, formulas
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    @classmethod
+    def of(cls, gm: fx.GraphModule, inputs: Sequence[Any]) -> "Cache":
+        """Returns the cache for a graph with these inputs, under the present settings."""
+        code = [module.code for module in gm.modules() if isinstance(module, fx.GraphModule)]
+        shapes = [_signature(v) for v in inputs if isinstance(v, (torch.Tensor, *aot.SYMBOLIC))]
+        device = main_device(dynamo.example_tensors(gm))
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        formulas = sorted(getattr(op, "__name__", "") for op in flop_registry)
+        hardware = model_of(device), card
+        return cls(source_digest()).under(code, shapes, global_state(), hardware, formulas)
+
+    def under(self, *parts: object) -> "Cache":
+        """Returns the cache for what also depends on these parts."""
+        return Cache(self.key and hashlib.sha256(repr((self.key, parts)).encode()).hexdigest())
+
+    def load(self, kind: Any) -> list[Any]:
+        """Returns a list of the one record, or an empty list."""
+        fields = self.key and cache_files.read(self._path(), _VERSION)
+        try:
+            return [from_plain(kind, fields["record"])] if fields else []
+        except (KeyError, TypeError):
+            return []
+
+    def save(self, record: Any) -> None:
+        if self.key:
+            plain = asdict(record) if is_dataclass(record) else record  # type: ignore[arg-type]
+            cache_files.write(self._path(), _VERSION, {"record": plain})
+
+    def remembered(self, kind: Any, compute: Callable[[], Any]) -> Any:
+        """Returns the record, which is computed and saved if there is none."""
+        if not (found := self.load(kind)):
+            found.append(compute())
+            self.save(found[0])
+        return found[0]
+
+    def _path(self) -> Path:
+        return dynamo.cache_folder() / f"{self.key}.json"
 
 
 @functools.cache
 def source_digest() -> str:
-    """Stands for remat's version and cost model, and also notices an edit in a checkout."""
+    """Returns a digest of remat's source, which stands for its version and its cost model."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def load(key: str) -> Record | None:
-    fields = cache_files.read(cache_folder() / f"{key}.json", _VERSION)
-    if fields is None:
-        return None
-    try:
-        outcome = fields["outcome"]
-        return Record(
-            outcome
-            and Outcome(
-                from_plain(GraphReport, outcome["report"]),
-                Usage(**outcome["usage"]),
-                outcome["listing"],
-                tuple(map(Problem.from_dict, outcome["candidates"])),
-            )
-        )
-    except (KeyError, TypeError, ValueError):
-        return None
-
-
-def save(key: str, record: Record) -> None:
-    cache_files.write(cache_folder() / f"{key}.json", _VERSION, asdict(record))
+def _signature(value: Any) -> object:
+    if not isinstance(value, torch.Tensor):
+        return aot.size_hint(value)
+    sizes = (*value.shape, *(value.stride() if value.layout is torch.strided else ()))
+    return *map(aot.size_hint, sizes), value.dtype, value.device, value.requires_grad, type(value)

@@ -1,72 +1,77 @@
-"""Closes the gap between a plan's simulated peak and the peak of the code that Inductor made."""
+"""Closes the gap between a plan's simulated figures and those of the code that was made from it."""
 
-from __future__ import annotations
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from dataclasses import dataclass
+from remat.plan.objective import UNLIMITED, MinPeak, Objective, PeakAndSavedLimit, PeakLimit, Usage
 
-from remat.budget import Bytes, Least, Share
-from remat.compile.plan import Target
-
-_WELL_USED = 0.9
 _AIM = 0.99  # of the budget, so that a small error does not cost another compile
+_WELL_USED, _WORTH_ANOTHER_ROUND = 0.9, 0.03  # of the budget
 _MAX_CORRECTIONS = 4
 
 
 @dataclass(frozen=True)
-class Peaks:
-    simulated: int
-    real: int
-    costs_time: bool  # whether a larger budget would buy anything
+class Round:
+    """What to plan for in one round of the driver's loop, and which results will do."""
+
+    objective: Objective
+    limit: int = UNLIMITED  # on the audited peak
+    may_waste: bool = True  # whether a plan will do that recomputes, and yet leaves much unused
+
+    def acceptable_peaks(self, estimate: Usage) -> range:
+        overestimated = int(estimate.peak - _WORTH_ANOTHER_ROUND * self.limit)
+        least = min(int(_WELL_USED * self.limit), overestimated)
+        return range(0 if self.may_waste or not estimate.price else least, self.limit + 1)
 
 
 class Corrector:
-    """Chooses the budget to give the planner next, until the real peak suits the user's."""
+    """Yields rounds until one is accepted, or until even the smallest plan has been too large.
 
-    def __init__(self, budget: Target) -> None:
-        self._budget = budget
-        self.limit = budget.count if isinstance(budget, Bytes) else None
-        # A share is of the real peak with no budget, which has to be found first.
-        self.target: Target = None if isinstance(budget, Share) else budget
-        if self.limit is not None:
-            self.target = Bytes(int(_AIM * self.limit))
-        self._overruns = 0
-        self._fallback: Target = None  # a target that fitted, though with room to spare
-        self._settled = False
-        self.is_hopeless = False  # even the planner's smallest plan was too large
+    A `PeakLimit` is strict. A `room` is not: the step's solver makes do with what comes of it.
+    """
 
-    @property
-    def is_trial(self) -> bool:
-        """Whether the next compile serves only to read the peak that a share is of."""
-        return isinstance(self._budget, Share) and self._budget.fraction < 1 and self.limit is None
+    def __init__(
+        self, objective: Objective, room: Usage | None = None, exact: bool = False
+    ) -> None:
+        self._room, self._overruns = room, 0
+        self._fallback: Round | None = None  # a round that fitted, though with room to spare
+        self._round: Round | None = Round(objective)
+        if isinstance(objective, PeakLimit):
+            aim = objective if exact else PeakLimit(int(_AIM * objective.peak))
+            self._round = Round(aim, objective.peak, may_waste=False)
 
-    def accepts(self, peaks: Peaks) -> bool:
-        """Whether to keep this compile. If not, `target` has changed, unless `is_hopeless`."""
-        if isinstance(self._budget, Share) and self.limit is None:
-            self.limit = int(self._budget.fraction * peaks.real)
-            self.target = Bytes(int(_AIM * self.limit))
-            return peaks.real <= self.limit
-        if self.limit is None:
+    def __iter__(self) -> Iterator[Round]:
+        while self._round is not None:
+            yield self._round
+
+    def accepts(self, estimate: Usage, audited: Usage) -> bool:
+        """Returns whether the present round's result will do. If not, chooses the next round."""
+        assert self._round is not None
+        if self._room is not None:
+            return self._fits_room(estimate, audited, self._room)
+        if audited.peak in self._round.acceptable_peaks(estimate):
             return True
-        corrected = Bytes(max(int(_AIM * self.limit) + peaks.simulated - peaks.real, 1))
-        if peaks.real <= self.limit:
-            return self._settled or not self._try_more(peaks, corrected)
-        self._overruns += 1
-        if self._fallback is not None:
-            self.target, self._fallback = self._fallback, None
-        elif not isinstance(self.target, Bytes) or peaks.simulated > self.target.count:
-            self.is_hopeless = True
-        elif self._overruns > _MAX_CORRECTIONS:
-            self.target = Least()
-        else:
-            # Each miss widens the margin, since the error evidently moves with the plan.
-            self.target = Bytes(int(corrected.count * (1 - 0.01 * (self._overruns - 1) ** 2)))
+        self._round = self._after(self._round, estimate.peak, audited.peak)
         return False
 
-    def _try_more(self, peaks: Peaks, corrected: Bytes) -> bool:
-        """Once, give the planner the room that its simulation overestimated."""
-        assert self.limit is not None
-        wasteful = peaks.costs_time and peaks.real < _WELL_USED * self.limit
-        if not wasteful or peaks.simulated - peaks.real < 0.03 * self.limit or self._overruns:
-            return False
-        self._fallback, self.target, self._settled = self.target, corrected, True
-        return True
+    def _after(self, last: Round, simulated: int, audited: int) -> Round | None:
+        corrected = max(int(_AIM * last.limit) + simulated - audited, 1)
+        if audited <= last.limit:  # once, the planner gets the room that it overestimated
+            self._fallback = replace(last, may_waste=True)
+            return Round(PeakLimit(corrected), last.limit)
+        if self._fallback is not None:
+            fallback, self._fallback = self._fallback, None
+            return fallback
+        if not isinstance(last.objective, PeakLimit) or simulated > last.objective.peak:
+            return None
+        # Each miss widens the margin, since the error evidently moves with the plan.
+        lower = PeakLimit(int(corrected * (1 - 0.01 * self._overruns**2)))
+        self._overruns += 1
+        return Round(MinPeak() if self._overruns > _MAX_CORRECTIONS else lower, last.limit)
+
+    def _fits_room(self, estimate: Usage, audited: Usage, room: Usage) -> bool:
+        over = max(audited.forward - room.forward, audited.backward - room.backward, 0)
+        oversaved = max(audited.saved - room.saved, 0)
+        self._round = Round(PeakAndSavedLimit(estimate.peak - over, estimate.saved - oversaved))
+        self._overruns += 1
+        return not (over or oversaved) or 2 * self._overruns > _MAX_CORRECTIONS

@@ -1,7 +1,5 @@
 """Puts a plan in the user's terms."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -12,13 +10,13 @@ from torch import fx
 from remat._torch import aot
 from remat.chunking.rewrite import CHUNKED_KEY, ChunkedTensorInfo
 from remat.compile import advice
-from remat.compile.plan import Plan
+from remat.compile.planner import Plan
 from remat.graph import nodes
 from remat.offload.storage import can_leave
 from remat.passes.lower import Role
 from remat.plan.problem import Ban
 from remat.plan.simulate import finishing_times
-from remat.plan.solve import Solution, plain
+from remat.plan.solve import Solution, run_once
 from remat.policy.answers import OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
 from remat.report.records import Action, GraphReport, Holding, SliceReport, TensorReport
 
@@ -33,17 +31,18 @@ _GROUPS = _GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
 )
 
 
-def describe(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphReport:
-    """A plan that `is_least` may be quoted in a `BudgetError`."""
-    simulation, step_cost = plan.simulation, plan.candidates[0].cost
+def describe(plan: Plan, *, is_least: bool = False) -> GraphReport:
+    """Returns a plan's report. One that `is_least` gets the advice that a `BudgetError` quotes."""
+    simulation, step_cost = plan.solution.simulation, plan.whole.cost
+    baseline = run_once(plan.whole)
     return GraphReport(
-        compiler=compiler,
+        compiler=plan.lowered.target.name,
         budget_bytes=plan.budget,
         peak_bytes=simulation.peak,
-        baseline_peak_bytes=plan.baseline_peak,
-        added_compute=plan.added_cost / step_cost if step_cost else 0.0,
+        baseline_peak_bytes=baseline.peak,
+        added_compute=plan.solution.added_cost / step_cost if step_cost else 0.0,
         planning_seconds=plan.seconds,
-        loss_room_bytes=plan.room_left,
+        loss_room_bytes=advice.room_left(plan),
         tensors=tuple(_tensors(plan)),
         at_peak=tuple(_at_peak(plan)),
         caveats=tuple(advice.caveats(plan)),
@@ -51,16 +50,8 @@ def describe(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphRepor
         sliced=tuple(_loops(plan)),
         advice=tuple(advice.ways_to_less(plan, is_least=is_least)),
         memory=_over_time(plan.solution),
-        baseline_memory=_over_time(plain(plan.candidates[0])),
+        baseline_memory=_over_time(baseline),
     )
-
-
-def describe_or_refuse(plan: Plan, compiler: str, *, is_least: bool = False) -> GraphReport:
-    """For a plan whose simulated peak is the last word."""
-    if plan.budget is None or plan.simulation.peak <= plan.budget:
-        return describe(plan, compiler, is_least=is_least)
-    report = describe(plan, compiler, is_least=True)
-    raise advice.out_of_reach(plan.budget, report.peak_bytes, report.at_peak, [report])
 
 
 def _over_time(solution: Solution) -> tuple[int, ...]:
@@ -76,22 +67,15 @@ def _loops(plan: Plan) -> Iterator[SliceReport]:
     for index, (op, task) in enumerate(zip(plan.problem.ops, plan.lowered.tasks, strict=True)):
         if op.config and task.node:
             chunked: ChunkedTensorInfo = task.node.meta[CHUNKED_KEY]
-            annotation = chunked.annotation
+            where = chunked.annotation.op, chunked.annotation.module, chunked.annotation.source
             when: Any = "forward, with its gradients" if chunked.takes_gradients else "forward"
             when = when if index < plan.problem.boundary else "backward"
-            yield SliceReport(
-                annotation.op,
-                annotation.module,
-                annotation.source,
-                chunked.bytes,
-                op.config.count,
-                when,
-            )
+            yield SliceReport(*where, chunked.bytes, op.config.count, when)
 
 
 def _tensors(plan: Plan) -> list[TensorReport]:
     lowered, joint = plan.lowered, plan.lowered.joint
-    runs, saved = Counter(plan.schedule), plan.simulation.saved
+    runs, saved = Counter(plan.solution.schedule), plan.solution.simulation.saved
     away = {move.value for move in plan.solution.transfers.sends}
     found: dict[fx.Node, TensorReport] = {}
     for value, node in enumerate(lowered.sources):
@@ -153,7 +137,7 @@ def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
 
 def _why_not_offloaded(plan: Plan, node: fx.Node, value: int) -> str:
     lowered, problem = plan.lowered, plan.problem
-    if not can_leave(lowered.joint.device, lowered.offload_config.folder_of(lowered.joint, node)):
+    if not can_leave(lowered.joint.device, lowered.target.offload.folder_of(lowered.joint, node)):
         return "a CPU tensor is kept unless there is an offload_dir"
     if problem.values[value].returned:
         return "the caller holds it anyway"
@@ -164,24 +148,21 @@ def _why_not_offloaded(plan: Plan, node: fx.Node, value: int) -> str:
 
 def _why_offloaded(plan: Plan, node: fx.Node) -> str:
     answer = plan.lowered.joint.annotations[node].answer
-    return (
-        f"policy: {answer.name}" if answer and answer in OFFLOADS else _why_recomputed(plan, node)
-    )
+    asked = answer and answer in OFFLOADS and f"policy: {answer.name}"
+    return asked or _why_recomputed(plan, node)
 
 
 def _why_recomputed(plan: Plan, node: fx.Node) -> str:
     answer = plan.lowered.joint.annotations[node].answer
     if answer is None:
         return "to fit the budget"
-    return (
-        f"policy: {answer.name}" if answer in RECOMPUTES else f"the budget overruled {answer.name}"
-    )
+    return ("policy: " if answer in RECOMPUTES else "the budget overruled ") + answer.name
 
 
 def _at_peak(plan: Plan) -> list[Holding]:
-    """What is held at the peak, largest first. The parts add up to the simulated peak."""
-    problem, simulation = plan.problem, plan.simulation
-    op = problem.ops[plan.schedule[simulation.peak_step]]
+    """Returns what is held at the peak, largest first. The parts add up to the simulated peak."""
+    problem, simulation = plan.problem, plan.solution.simulation
+    op = problem.ops[plan.solution.schedule[simulation.peak_step]]
     held = Counter({_SCRATCH: op.scratch})
     for value in simulation.live_at(simulation.peak_step):
         held[_label(plan, value)] += problem.sizes[value]
@@ -201,7 +182,6 @@ def _label(plan: Plan, value: int) -> str:
     if plan.problem.values[value].returned:
         return _OUTPUTS if node in joint.forward else _GRADIENTS
     annotation = joint.annotations[node]
-    what = (annotation.name or annotation.op or node.name) + (
-        "" if node in joint.forward else " (backward)"
-    )
+    what = annotation.name or annotation.op or node.name
+    what += "" if node in joint.forward else " (backward)"
     return "  ".join(filter(None, (what, annotation.module, PurePath(annotation.source).name)))

@@ -1,7 +1,5 @@
 """Estimates how long a kernel takes, from its arithmetic and the bytes that it moves."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Counts an op's arithmetic, with PyTorch's formulas and those that users have registered."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

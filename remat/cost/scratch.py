@@ -6,8 +6,6 @@ matmuls and simple ops have formulas instead. Those are the ops that read whole 
 their stand-ins could be larger than the budget.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Measures costs by timing each distinct library kernel once per device, and remembers them."""
 
-from __future__ import annotations
-
 import hashlib
 import platform
 import time

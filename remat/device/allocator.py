@@ -6,8 +6,6 @@ counts all of it as allocated. Which blocks are free depends on all that the pro
 the only figure that always holds is the worst one. With expandable segments it always splits.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

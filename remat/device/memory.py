@@ -1,7 +1,5 @@
 """Reads how much memory a device has, and how much is in use or free."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

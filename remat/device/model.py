@@ -1,7 +1,5 @@
 """Gathers all that a plan needs to know about its device."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

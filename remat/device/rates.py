@@ -1,7 +1,5 @@
 """Models how fast a device computes and moves bytes. Only the ratios of these figures steer a plan."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from remat._torch import autograd, storage_id
+from remat._torch.ambient import StateSnapshot
 from remat.eager.offload import OffloadedTensor, Offloader
-from remat.eager.state.ambient import StateSnapshot
 
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from remat._torch import autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
+from remat._torch import ambient, autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
 from remat.eager.cache import Cache
 from remat.eager.determinism import Check, DeterminismCheck, Difference
 from remat.eager.direct import NoReplayStore
 from remat.eager.modes import Watch
 from remat.eager.offload import Offloader
-from remat.eager.state import ambient
+from remat.eager.state.generators import default_generators, host_generators
 from remat.eager.state.rewind import State, Watched
 from remat.eager.switches import local, setting
 from remat.eager.tail import Tail
@@ -121,7 +121,7 @@ class Region:
         self._save_inputs(tensors.values(), offload=options.offloads_inputs)
 
         devices = self._state.devices
-        generators = ambient.default_generators(devices) + ambient.host_generators()
+        generators = default_generators(devices) + host_generators()
         generators += self._state.generators
         self._generators = ambient.StateSnapshot(generators if options.preserve_rng_state else ())
         self._settings = ambient.StateSnapshot(ambient.settings(devices))

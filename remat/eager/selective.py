@@ -5,21 +5,16 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 
-from remat._torch import (
-    SAC_IGNORED_OPS,
-    autograd,
-    is_builtin,
-    is_view_op,
-)
+from remat._torch import SAC_IGNORED_OPS, autograd, is_builtin, is_view_op
+from remat._torch.ambient import StateSnapshot
 from remat.eager.cache import Cache, Call, Entry, Kept, Offloaded, only
 from remat.eager.modes import Mode
-from remat.eager.state.ambient import StateSnapshot, default_generators, generator_accessor
+from remat.eager.state.generators import default_generators, generator_accessor
 from remat.eager.switches import local
 from remat.policy.answers import (
     OFFLOADS,
@@ -27,27 +22,14 @@ from remat.policy.answers import (
     Answer,
     CheckpointPolicy,
     Policy,
-    SelectiveCheckpointContext,
     ask,
     with_name,
 )
-from remat.policy.fqn import module_calls, paths_by_identity
+from remat.policy.fqn import FqnResolver, module_calls
 from remat.policy.naming import name_being_given
 from remat.policy.rules import warn_unmatched
 from remat.policy.safety import cannot_recompute, is_collective, why_op_runs_once
 from remat.policy.source import user_line
-
-
-class _Context(SelectiveCheckpointContext):
-    """Finds the module only for a policy that asks."""
-
-    def __init__(self, op_output: Any, name: str | None, find_module: Callable[[], str]) -> None:
-        self.is_recompute, self.op_output, self.name = False, op_output, name
-        self._find_module = find_module
-
-    @functools.cached_property
-    def module(self) -> str:  # type: ignore[override]
-        return self._find_module()
 
 
 class _Selective(Mode):
@@ -67,7 +49,7 @@ class _Selective(Mode):
         super().__exit__(*error)
 
     def _key(self, op: Any, args: Any) -> Any:
-        """Shapes keep the count in step when a hook, such as FSDP's, runs ops in forward only."""
+        """Identifies a call in both runs. Shapes keep an op that only a hook runs from shifting it."""
         kind = id(op), *[a.shape for a in args if type(a) is torch.Tensor and not a.is_nested]
         count = self._counts[kind] = self._counts.get(kind, 0) + 1
         return kind, count
@@ -82,7 +64,7 @@ class CachingMode(_Selective):
         self.owner_type: type | None = None  # read by remat's backend, like `policy_fn`
         self.folder: str | None = None  # likewise: see `Annotation.folder`
         self._decided: tuple[Any, Answer] | None = None
-        self._paths: dict[int, dict[int, str]] = {}
+        self._paths = FqnResolver()
 
     def __enter__(self) -> Any:
         self._outer, self._entered_from = local.selections, len(module_calls(sys._getframe(1)))
@@ -126,35 +108,21 @@ class CachingMode(_Selective):
         return result
 
     def _answer(self, op: Any, args: Any, kwargs: Any, result: Any) -> Answer:
-        """The outermost mode gets the op's result first, and decides for all of them."""
+        """Returns the answer for an op. The outermost mode gets its result first, and asks for all."""
         first = local.selections[0]
         if self is first:
             self._decided = op, self._ask_all(op, args, kwargs, result)
         return first._decided[1] if first._decided and first._decided[0] is op else None
 
     def _ask_all(self, op: Any, args: Any, kwargs: Any, result: Any) -> Answer:
-        caller, name = sys._getframe(1), name_being_given()
-        for selection in reversed(local.selections):
-            if selection.policy_fn is not None:
-                ctx = _Context(result, name, functools.partial(selection._path, caller))
-                if (answer := ask(selection.policy_fn, ctx, op, args, kwargs)) is not None:
-                    return answer
-        return None
+        caller, asked = sys._getframe(1), reversed(local.selections)
+        policies = ((each.policy_fn, functools.partial(each._path, caller)) for each in asked)
+        return ask(policies, op, args, kwargs, result, name_being_given())
 
     def _path(self, frame: FrameType) -> str:
         calls = module_calls(frame)
         modules = [call.f_locals["self"] for call in calls[: len(calls) - self._entered_from]]
-        if not modules:
-            return ""
-        for root in (self.cache.root, modules[-1]):
-            if root is not None:
-                if id(root) not in self._paths:
-                    self._paths[id(root)] = paths_by_identity(root)
-                paths = self._paths[id(root)]
-                for module in modules:
-                    if id(module) in paths:
-                        return paths[id(module)]
-        return ""
+        return self._paths.of_call(modules, self.cache.root)
 
     def _note(self, op: Any, args: Any, kwargs: Any, result: Any, answer: Answer) -> None:
         reason = why_op_runs_once(op)
@@ -172,7 +140,7 @@ class CachingMode(_Selective):
             self._keep(call, op, result, _generators_after(op, kwargs, tensors))
 
     def _rename(self, alias: torch.Tensor, answer: Answer) -> None:
-        """A name can stand in for an op only if the named tensor is all that the op left behind."""
+        """Applies the answer for a name to the op, if the named tensor is all that the op left."""
         maker = self.cache.maker_of(alias)
         if maker is None or maker.blank is None:
             return
@@ -237,7 +205,7 @@ def selective_contexts(
 
 @functools.lru_cache(maxsize=2048)
 def _draws(op: Any) -> bool:
-    """A custom op may, without saying so."""
+    """Returns whether an op may draw random numbers, as a custom op may without saying so."""
     tags = getattr(op, "tags", None)
     return tags is None or torch.Tag.nondeterministic_seeded in tags or not is_builtin(op)
 

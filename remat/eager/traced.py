@@ -1,4 +1,4 @@
-"""A region under torch.compile. Dynamo knows only PyTorch's own `checkpoint`, so it becomes one."""
+"""Turns a region under torch.compile into PyTorch's own `checkpoint`, which alone Dynamo knows."""
 
 from __future__ import annotations
 
@@ -20,12 +20,11 @@ from remat.policy.answers import (
     CheckpointPolicy,
     Policy,
     PolicyLike,
-    SelectiveCheckpointContext,
     as_policy,
     ask,
     with_name,
 )
-from remat.policy.fqn import owner_of, textual_path
+from remat.policy.fqn import owner_of, textual_path_within
 from remat.policy.naming import NAME_KEY
 from remat.policy.rules import as_constant, from_constant
 
@@ -33,7 +32,7 @@ from remat.policy.rules import as_constant, from_constant
 def create_selective_checkpoint_contexts(
     policy_fn_or_list: PolicyLike, allow_cache_entry_mutation: bool = False
 ) -> tuple[Any, Any]:
-    """The two contexts for a `context_fn`, which do what `checkpoint(policy=...)` does.
+    """Returns the two contexts for a `context_fn`, which do what `checkpoint(policy=...)` does.
 
     A saved result that the region overwrites later is copied first. With
     `allow_cache_entry_mutation`, it is not, and the replay gets it as overwritten.
@@ -54,7 +53,7 @@ def trace_region(
     context_fn: Any,
     offload_dir: Any,
 ) -> Any:
-    """Dynamo inlines this. PyTorch's `checkpoint` would claim some of the function's keywords."""
+    """Runs a region as Dynamo traces it. The function's keywords are kept from `checkpoint`."""
     options = {} if context_fn is None else {"context_fn": context_fn}
     if context_fn is None and (policy is not None or offload_dir is not None):
         owner = owner_of(function, args)
@@ -71,7 +70,7 @@ def trace_region(
 def _contexts(
     policy_like: PolicyLike, owner_type: type | None, folder: str | None
 ) -> tuple[Any, Any]:
-    """`owner_type` is the class of the module whose method the region is, if it is one."""
+    """Returns a region's two contexts. `owner_type` is the class of the module that it is part of."""
     policy = as_policy(from_constant(policy_like))
     if autograd.is_tracing():
         if policy is None:
@@ -92,10 +91,8 @@ class _ForStockPartitioner:
 
     def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         name = torch.fx.traceback.get_current_meta().get("custom", {}).get(NAME_KEY)
-        ours = SelectiveCheckpointContext(
-            is_recompute=False, op_output=ctx.op_output, name=name, module=self._path()
-        )
-        answer = ask(self._policy, ours, op, args, kwargs)
+        path = textual_path_within(self._around, _module_stack(), self._owner_type)
+        answer = ask([(self._policy, path)], op, args, kwargs, ctx.op_output, name)
         node = traced_node(ctx.op_output) if isinstance(ctx.op_output, torch.Tensor) else None
         if node is not None:
             self._answers[node] = answer
@@ -106,22 +103,13 @@ class _ForStockPartitioner:
                 node.meta["recompute"] = _tag(with_name(self._answers.get(node), answer))
         return _tag(None if is_view_op(op) else answer)
 
-    def _path(self) -> str:
-        inside = _module_stack()[len(self._around) :]
-        paths = [path for path, _ in inside]
-        if not inside or self._owner_type is None:
-            return textual_path(paths)
-        owners = [path for path, kind in self._around[-1:] if kind is self._owner_type]
-        parent = paths[0].rstrip("0123456789").rstrip(".").rpartition(".")[0]
-        return textual_path([next((p for p in owners if paths[0].startswith(p)), parent), *paths])
-
 
 def _module_stack() -> list[tuple[str, type]]:
     return list((torch.fx.traceback.get_current_meta().get("nn_module_stack") or {}).values())
 
 
 def _tag(answer: CheckpointPolicy | None) -> CheckpointPolicy:
-    """PyTorch's partitioner keeps an op from running again only for MUST_SAVE."""
+    """Translates an answer for PyTorch's partitioner, which saves an op only for MUST_SAVE."""
     if answer in OFFLOADS or answer is CheckpointPolicy.PREFER_SAVE:
         return CheckpointPolicy.MUST_SAVE
     return answer or CheckpointPolicy.PREFER_RECOMPUTE

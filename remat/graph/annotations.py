@@ -1,12 +1,10 @@
 """Where each node of a joint graph came from, and what the policy said of it."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import fx
@@ -14,15 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from remat._torch import SAC_IGNORED_OPS, HigherOrderOperator, OpOverload, aot
 from remat.graph import nodes
-from remat.policy.answers import (
-    MUSTS,
-    RUNS_ONCE,
-    Answer,
-    Policy,
-    SelectiveCheckpointContext,
-    ask,
-    with_name,
-)
+from remat.policy.answers import MUSTS, RUNS_ONCE, Answer, Policy, ask, with_name
 from remat.policy.fqn import textual_path
 from remat.policy.naming import NAME_KEY
 from remat.policy.source import LIBRARIES
@@ -34,6 +24,8 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 @dataclass(frozen=True)
 class Annotation:
+    """Where an op is in the user's model, and what the policy said of it."""
+
     op: str = ""
     module: str = ""
     source: str = ""  # the user's file and line
@@ -62,7 +54,7 @@ def source_line(node: fx.Node) -> str:
 
 
 def propagate_annotations(graph: fx.Graph, sites: Sequence[Site]) -> Annotations:
-    """Give each piece of a decomposed op the origin of that op."""
+    """Gives each traced node the annotation of the eager op that it is a piece of."""
     pieces = defaultdict(list)
     annotations: Annotations = defaultdict(Annotation)
     for node in graph.nodes:
@@ -85,7 +77,7 @@ def propagate_annotations(graph: fx.Graph, sites: Sequence[Site]) -> Annotations
 
 
 def _align(pieces: list[fx.Node], site: Site) -> dict[fx.Node, Annotation]:
-    """Match nodes to the site's ops by name and order. Tracing may swap an op for others."""
+    """Matches nodes to the site's ops by name and order. Tracing may swap an op for others."""
     matched: dict[fx.Node, int] = {}
     position, previous = -1, None
     for node in pieces:
@@ -99,10 +91,8 @@ def _align(pieces: list[fx.Node], site: Site) -> dict[fx.Node, Annotation]:
     taken = set(matched.values())
     swapped = [op for i, op in enumerate(site.ops) if i not in taken] or site.ops
     stand_in = max(reversed(swapped), key=_precedence, default=site.annotation)
-    return {
-        node: site.ops[matched[node]] if node in matched else replace(stand_in, op=_traced_op(node))
-        for node in pieces
-    }
+    others = {node: replace(stand_in, op=_traced_op(node)) for node in pieces}
+    return others | {node: site.ops[position] for node, position in matched.items()}
 
 
 def _precedence(annotation: Annotation) -> tuple[bool, bool, bool]:
@@ -116,12 +106,12 @@ def _traced_op(node: fx.Node) -> str:
 
 
 def _stem(op: str) -> str:
-    """The same for an op and its functional form: `aten.add_.Tensor` and `aten.add.Tensor`."""
+    """Returns the part of a name that `aten.add_.Tensor` and `aten.add.Tensor` have in common."""
     return re.sub(r"^\w+\._?|(_legit)?(_functional|_no_training)?_?(\.\w+)?$", "", op)
 
 
 def ask_about_graph(graph: fx.Graph, policy: Policy | None) -> Annotations:
-    """Origins for a joint graph that came without Dynamo's: the policy sees the traced ops."""
+    """Annotates a joint graph that came without Dynamo's, by asking about the traced ops."""
     annotations: Annotations = defaultdict(Annotation)
     for node in graph.nodes:
         if node.op != "call_function":
@@ -130,11 +120,8 @@ def ask_about_graph(graph: fx.Graph, policy: Policy | None) -> Annotations:
             annotations[node] = annotations[nodes.first_input(node)]
             continue
         stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-        annotation = Annotation(
-            op=str(node.target),
-            module=textual_path([path for path, _ in stack.values()]),
-            source=source_line(node),
-        )
+        module = textual_path([path for path, _ in stack.values()])
+        annotation = Annotation(str(node.target), module, source_line(node))
         if aot.traced_in_forward(node):
             annotation = replace(annotation, name=node.meta.get("custom", {}).get(NAME_KEY))
             annotation = replace(annotation, answer=_ask_about_node(policy, node, annotation))
@@ -151,25 +138,17 @@ def _ask_about_node(policy: Policy | None, node: fx.Node, annotation: Annotation
     is_op = isinstance(node.target, (OpOverload, HigherOrderOperator))
     if policy is None or not is_op or node.target in SAC_IGNORED_OPS:
         return None
-    ctx = SelectiveCheckpointContext(
-        is_recompute=False,
-        op_output=node.meta.get("val"),
-        name=annotation.name,
-        module=annotation.module,
-    )
-    values: tuple[Sequence[Any], Mapping[str, Any]] = fx.node.map_arg(
-        (node.args, node.kwargs), lambda arg: arg.meta.get("val")
-    )
-    return ask(policy, ctx, node.target, *values)
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
+    asked = [(policy, annotation.module)]
+    return ask(asked, node.target, args, kwargs, node.meta.get("val"), annotation.name)
 
 
 def _with_stock_tag(annotation: Annotation, node: fx.Node) -> Annotation:
-    """Honour the tags that PyTorch's own `checkpoint` leaves on a region's nodes."""
+    """Honours the tags that PyTorch's own `checkpoint` leaves on a region's nodes."""
     region, tag = node.meta.get("ac_graph_id"), node.meta.get("recompute")
     if region is None and tag is None:
         return annotation
     answer = with_name(annotation.answer, tag or CheckpointPolicy.PREFER_RECOMPUTE)
     region = None if region is None else -1 - region  # apart from remat's own numbers
-    return replace(
-        annotation, region=region, answer=answer if aot.traced_in_forward(node) else None
-    )
+    answer = answer if aot.traced_in_forward(node) else None
+    return replace(annotation, region=region, answer=answer)

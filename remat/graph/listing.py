@@ -1,7 +1,5 @@
 """Prints emitted graphs one op to a line, in text that is the same in every process."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any

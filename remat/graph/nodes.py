@@ -1,7 +1,5 @@
 """Answers questions about an FX node: its tensors, its sizes, and whether it may run twice."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any

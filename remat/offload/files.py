@@ -4,8 +4,6 @@ The files have no names. So nobody else can open them, ranks can share the folde
 them when they are closed, however the process ends.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

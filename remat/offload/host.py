@@ -1,7 +1,5 @@
 """Offloads from an accelerator to pinned host memory, with copies on a side stream."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

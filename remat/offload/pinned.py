@@ -5,8 +5,6 @@ power of two and keeps it for a later request of that size. So what it holds is,
 blocks that were ever in use at once.
 """
 
-from __future__ import annotations
-
 import threading
 import warnings
 import weakref

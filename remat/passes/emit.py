@@ -1,6 +1,4 @@
-"""From a schedule to a forward and a backward graph."""
-
-from __future__ import annotations
+"""Turns a solution into a forward and a backward graph."""
 
 import operator
 from collections import Counter
@@ -14,6 +12,7 @@ from remat._torch import aot, tree_leaves
 from remat.cost.probe import TensorMeta
 from remat.device.memory import main_device
 from remat.graph import nodes
+from remat.log import stage
 from remat.passes.fusion import ends_fusion_window
 from remat.passes.lower import CPU_RNG_STATE_BYTES, Lowered, Role, Task
 from remat.passes.transfers import OffloadEmitter
@@ -21,24 +20,17 @@ from remat.plan.solve import Solution
 
 aten = torch.ops.aten
 
-FixLayout = Callable[[fx.Graph, fx.Node], fx.Node]
-"""Pins a tensor to its traced strides, for a compiler that would otherwise choose its own."""
 
-
-def emit(
-    module: fx.GraphModule,
-    lowered: Lowered,
-    solution: Solution,
-    static_inputs: list[int],
-    fix_layout: FixLayout | None = None,
-) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Write the schedule out as a new joint graph, and cut that where forward ends."""
-    runs, num_fwd_outputs = Counter(solution.schedule), lowered.joint.num_fwd_outputs
-    writer = _Writer(lowered, fix_layout)
-    results = tree_leaves(lowered.joint.graph.output_node().args)
+@stage("emit")
+def emit(lowered: Lowered, solution: Solution) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Writes the schedule out as a new joint graph, and splits that where forward ends."""
+    joint, runs, writer = lowered.joint, Counter(solution.schedule), _Writer(lowered)
+    num_fwd_outputs = joint.num_fwd_outputs
+    results = tree_leaves(joint.graph.output_node().args)
     offloads = OffloadEmitter(lowered, solution.transfers, writer.call, writer.latest)
     for position, index in enumerate(solution.schedule):
-        task, reloads = lowered.tasks[index], solution.problem.ops[index].reload is not None
+        task, op = lowered.tasks[index], solution.problem.ops[index]
+        reloads = op.reload is not None
         if index == lowered.problem.boundary:
             outputs = writer.results(results[:num_fwd_outputs])
             writer.start_backward()
@@ -46,24 +38,29 @@ def emit(
             writer.snapshot(task)
         elif task.role is Role.KERNEL and not (reloads and task.node in writer.latest):
             writer.kernel(task, repeated=runs[index] > 1 and not reloads)
+            if op.config and task.node:
+                writer.latest[task.node].update_arg(3, op.config.longest)
         offloads.after(position)
     # An output that only backward computes stands for the input that backward mutates.
-    late = writer.results(
-        [r for r in results[:num_fwd_outputs] if r in lowered.joint.needs_tangent]
-    )
+    late = writer.results([r for r in results[:num_fwd_outputs] if r in joint.needs_tangent])
     outputs = [late.pop(0) if output is _LATE else output for output in outputs]
     gradients = writer.results(results[num_fwd_outputs:])
-    writer.graph.output(outputs + gradients).meta.update(lowered.joint.graph.output_node().meta)
-    written = aot.LazyGraphModule(module, writer.graph)
-    return aot.split(written, writer.saved(gradients), num_fwd_outputs, static_inputs)
+    writer.graph.output(outputs + gradients).meta.update(joint.graph.output_node().meta)
+    written = aot.module_for(writer.graph, joint.graph.owning_module)
+    graphs = aot.split(written, writer.saved(gradients), num_fwd_outputs, joint.static_inputs)
+    for gm in graphs:
+        gm.graph.lint()
+    return graphs
 
 
 _LATE = object()
 
 
 class _Writer:
-    def __init__(self, lowered: Lowered, fix_layout: FixLayout | None) -> None:
-        self.lowered, self.fix_layout = lowered, fix_layout
+    """Copies nodes into the new graph. Each copy reads the latest copies of its inputs."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered, self.fix_layout = lowered, lowered.target.fix_layout
         self.graph = fx.Graph()
         self._backward = False
         self._in_backward: set[fx.Node] = set()
@@ -72,7 +69,7 @@ class _Writer:
         self._snapshots: dict[fx.Node, fx.Node] = {}
         self._rng_states: dict[fx.Node, fx.Node] = {}
         self._named: set[fx.Node] = set()
-        # Copies of inlined nodes, by their arguments. Views last for a pass and the rest for a run.
+        # Copies of inlined nodes, by their arguments. Views last a pass, others a fusion window.
         self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
         self._inlined: dict[tuple[fx.Node, ...], fx.Node] = {}
         for node in lowered.joint.graph.find_nodes(op="placeholder"):
@@ -90,10 +87,8 @@ class _Writer:
         source, value = self._first[task.node], task.node.meta["val"]
         with value.fake_mode:
             copy = value.clone()
-        name = f"{task.node.name}_before"
-        self._snapshots[task.node] = self.call(
-            aten.clone.default, (source,), {}, name, {"val": copy}
-        )
+        name, meta = f"{task.node.name}_before", {"val": copy}
+        self._snapshots[task.node] = self.call(aten.clone.default, (source,), {}, name, meta)
 
     def kernel(self, task: Task, *, repeated: bool) -> None:
         node = task.node
@@ -117,7 +112,7 @@ class _Writer:
             self._inlined.clear()
 
     def results(self, results: list[Any]) -> list[Any]:
-        """What a pass returns. The caller gets the first occurrence of each value."""
+        """Returns the nodes that a pass returns. The caller gets the first occurrence of each value."""
         joint = self.lowered.joint
         wanted = [result for result in results if isinstance(result, fx.Node)]
         ready = [node for node in wanted if self._backward or node not in joint.needs_tangent]
@@ -144,9 +139,8 @@ class _Writer:
             return local.get(node) or stored(node)
 
         for node in body:
-            copies = (
-                self._views if nodes.is_view(node) or not nodes.tensors(node) else self._inlined
-            )
+            is_free = nodes.is_view(node) or not nodes.tensors(node)
+            copies = self._views if is_free else self._inlined
             key = (node, *map(lookup, node.all_input_nodes))
             if key not in copies:
                 copies[key] = self._copy(node, lookup)
@@ -154,19 +148,18 @@ class _Writer:
         return lookup
 
     def _replayable(self, node: fx.Node, lookup: Callable[[fx.Node], fx.Node]) -> fx.Node:
-        """Run a random op so that every occurrence starts from the same generator state."""
+        """Writes a random op so that every occurrence starts from the same generator state."""
 
         def operand(arg: fx.Node) -> fx.Node:
-            """A view may overlap itself or skip padding, so it is taken anew of a base that is fixed."""
+            """Pins an operand's strides. A view, which may overlap itself, is taken anew of its base."""
             value: Any = arg.meta.get("val")
             if self.fix_layout is None or not nodes.tensors(arg) or arg.op != "call_function":
                 return lookup(arg)
             if nodes.is_view(arg):
                 return self._copy(arg, operand)
-            is_dense = TensorMeta.of(value).elements >= nodes.numel(arg)
-            return (
-                self._place(self.fix_layout(self.graph, lookup(arg))) if is_dense else lookup(arg)
-            )
+            if TensorMeta.of(value).elements < nodes.numel(arg):
+                return lookup(arg)
+            return self._place(self.fix_layout(self.graph, lookup(arg)))
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
         meta = {key: value for key, value in node.meta.items() if key != "eager_input_vals"}
@@ -184,9 +177,8 @@ class _Writer:
             state = torch.empty(size, dtype=torch.uint8, device="cpu")
         pair_meta = {**meta, "val": (state, meta["val"]), "tensor_meta": None}
         pair = self.call(record, (node.target, *args), kwargs, f"{name}_drawn", pair_meta)
-        self._rng_states[node] = self.call(
-            operator.getitem, (pair, 0), {}, f"{name}_rng_state", {"val": state}
-        )
+        saved = self.call(operator.getitem, (pair, 0), {}, f"{name}_rng_state", {"val": state})
+        self._rng_states[node] = saved
         return self.call(operator.getitem, (pair, 1), {}, name, meta)
 
     def _record(self, node: fx.Node, copy: fx.Node) -> None:
@@ -211,6 +203,6 @@ class _Writer:
         return node
 
     def _name(self, node: fx.Node) -> str:
-        again = node in self._named
+        again, name = node in self._named, "loop" if nodes.is_loop(node) else node.name
         self._named.add(node)
-        return f"{node.name}_again" if again else node.name
+        return f"{name}_again" if again else name

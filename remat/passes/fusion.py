@@ -1,7 +1,5 @@
 """Decides which nodes get memory of their own, and which are computed inside their readers' kernels."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field

@@ -1,8 +1,12 @@
-"""From a training step to the planner's problem."""
+"""Lowers a joint graph to the planner's problem.
+
+Each kernel becomes an op, and each storage a value. Views and fused ops become neither: an op reads
+through them, and they are emitted again wherever it runs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -11,22 +15,23 @@ import torch
 from torch import fx
 
 from remat._torch import aot
-from remat.cost.estimates import Costs
 from remat.cost.probe import TensorMeta
 from remat.device.allocator import Allocator
 from remat.device.model import DeviceModel
 from remat.graph import nodes
 from remat.graph.joint import JointGraph
-from remat.passes.fusion import Fusion, Kind
-from remat.passes.offload import HANDLE_BYTES, OffloadConfig
+from remat.passes.fusion import Fusion, Kind, fuse
+from remat.passes.offload import HANDLE_BYTES
+from remat.passes.target import TargetInfo
 from remat.plan.problem import Ban, Link, Op, Problem, Size, Value
 from remat.plan.reorder import reorder
 from remat.policy.answers import MUSTS, OFFLOADS
 
 CPU_RNG_STATE_BYTES = 5056
-CONFIGS_KEY = "remat_cuts"  # on a loop
+CONFIGS_KEY = "remat_chunk_configs"  # on a loop
 
-Scratch = Callable[[fx.Node, DeviceModel], int]
+# Eager cross-entropy takes three times its input, and `square().mean()` four. One is the tangent.
+_LOSS_TEMPORARIES = 3
 
 
 class Role(Enum):
@@ -47,13 +52,15 @@ class Task:
 
 @dataclass(frozen=True)
 class Lowered:
+    """A problem, and the way back from its ops and values to the nodes of the graph."""
+
     joint: JointGraph
     fusion: Fusion
     problem: Problem  # with symbolic sizes
     bounds: dict[Any, Any]  # the value that each symbol is planned for
     tasks: list[Task]  # one per op
     sources: list[fx.Node | None]  # the node that yields each value
-    offload_config: OffloadConfig
+    target: TargetInfo
     model: DeviceModel
 
     def expand(self, roots: Iterable[fx.Node], *, backward: bool) -> tuple[fx.Node, ...]:
@@ -61,34 +68,35 @@ class Lowered:
         return _expand(self.joint, self.fusion, roots, backward, position)[0]
 
 
-def lower(
-    joint: JointGraph,
-    fusion: Fusion,
-    scratch: Scratch,
-    costs: Costs,
-    offload_config: OffloadConfig,
-    model: DeviceModel,
-) -> Lowered:
-    builder = _Builder(joint, fusion, scratch, costs, offload_config, model)
+def lower(joint: JointGraph, target: TargetInfo) -> Lowered:
+    """Returns the problem for a graph. Fusion may first move ops of `joint` into forward."""
+    fusion = fuse(joint, target.kind) if target.kind else Fusion()
+    joint.lint()
+    builder = _Builder(joint, fusion, target)
     kernels = [node for node in joint.graph.nodes if builder.is_kernel(node)]
     builder.add_start()
     for node in kernels:
         if node in joint.forward:
             builder.add_kernel(node)
     boundary = builder.add_boundary()
-    for node in _just_in_time(
-        joint, [node for node in kernels if node not in joint.forward], builder
-    ):
+    for node in _just_in_time(joint, [n for n in kernels if n not in joint.forward], builder):
         builder.add_kernel(node)
     builder.add_end(boundary)
 
     problem = _with_link(Problem(tuple(builder.ops), tuple(builder.values), boundary), builder.link)
     order = reorder(problem.bind(builder.bounds))[1]
-    problem = replace(problem, ops=tuple(problem.ops[index] for index in order))
-    tasks = [builder.tasks[index] for index in order]
-    return Lowered(
-        joint, fusion, problem, builder.bounds, tasks, builder.sources, offload_config, model
-    )
+    ops, tasks = tuple(problem.ops[i] for i in order), [builder.tasks[i] for i in order]
+    problem = replace(problem, ops=ops, loss_room=_loss_room(joint))
+    bounds, sources = builder.bounds, builder.sources
+    return Lowered(joint, fusion, problem, bounds, tasks, sources, target, builder.model)
+
+
+def _loss_room(joint: JointGraph) -> int:
+    """Returns the room for a loss in eager code, which a graph with no scalar output must have."""
+    tangents = [node for node in joint.graph.nodes if aot.is_tangent(node) and nodes.numel(node)]
+    if any(nodes.numel(node) == 1 for node in tangents):
+        return 0
+    return _LOSS_TEMPORARIES * max(map(nodes.nbytes, tangents), default=0)
 
 
 def _with_link(problem: Problem, link: Link) -> Problem:
@@ -100,7 +108,7 @@ def _with_link(problem: Problem, link: Link) -> Problem:
 
 
 def _just_in_time(joint: JointGraph, backward: list[fx.Node], builder: _Builder) -> list[fx.Node]:
-    """Tracing may compute something from saved tensors long before a gradient needs it."""
+    """Orders backward so that nothing is computed from saved tensors before a gradient needs it."""
     pending = set(backward)
     due = [n for n in backward if n in joint.needs_tangent or joint.recompute_ban(n) is Ban.HARD]
     order = []
@@ -123,7 +131,7 @@ def _expand(
     backward: bool,
     position: dict[fx.Node, int],
 ) -> tuple[tuple[fx.Node, ...], tuple[fx.Node, ...]]:
-    """The inlined nodes behind `roots`, and the nodes in memory behind those."""
+    """Returns the inlined nodes behind `roots`, and the nodes in memory behind those."""
     body: set[fx.Node] = set()
     leaves: set[fx.Node] = set()
     pending = list(roots)
@@ -134,24 +142,17 @@ def _expand(
         elif node not in body:
             body.add(node)
             pending += node.all_input_nodes
-    return tuple(sorted(body, key=position.__getitem__)), tuple(
-        sorted(leaves, key=position.__getitem__)
-    )
+    order = position.__getitem__
+    return tuple(sorted(body, key=order)), tuple(sorted(leaves, key=order))
 
 
 class _Builder:
-    def __init__(
-        self,
-        joint: JointGraph,
-        fusion: Fusion,
-        scratch: Scratch,
-        costs: Costs,
-        offload_config: OffloadConfig,
-        model: DeviceModel,
-    ) -> None:
-        self.offload_config, self.link = offload_config, offload_config.link(joint, model)
-        self.model, self.allocator = model, model.allocator
-        self.joint, self.fusion, self.scratch, self.costs = joint, fusion, scratch, costs
+    """Collects the ops and values of a problem, in order."""
+
+    def __init__(self, joint: JointGraph, fusion: Fusion, target: TargetInfo) -> None:
+        self.joint, self.fusion, self.target = joint, fusion, target
+        self.model = target.model_of(joint.device)
+        self.allocator, self.link = self.model.allocator, target.offload.link(joint, self.model)
         self.ops: list[Op] = []
         self.tasks: list[Task] = []
         self.values: list[Value] = []
@@ -160,9 +161,7 @@ class _Builder:
         self._made: dict[fx.Node, tuple[int, ...]] = {}
         self._snapshots: dict[fx.Node, int] = {}
         self._position = {node: index for index, node in enumerate(joint.graph.nodes)}
-        self._returned = {
-            nodes.base_of(n) for n in (*joint.outputs, *joint.gradients) if n is not None
-        }
+        self._returned = set(map(nodes.base_of, filter(None, (*joint.outputs, *joint.gradients))))
 
     def is_kernel(self, node: fx.Node) -> bool:
         inlined = self.fusion.is_inlined(node, self.joint, backward=node not in self.joint.forward)
@@ -189,7 +188,7 @@ class _Builder:
         if node not in joint.forward:
             inputs, replay_inputs = inputs + replay_inputs, ()
         is_extern = self.fusion.kind(node) is Kind.EXTERN
-        scratch = self.scratch(node, self.model) if is_extern else 0
+        scratch = self.target.scratch(node, self.model) if is_extern else 0
         if ban is not Ban.HARD and nodes.needs_rng_replay(node):
             size = 0 if self.model.is_gpu else CPU_RNG_STATE_BYTES
             state = self._new_value(Value(f"{node.name}_rng_state", size))
@@ -209,11 +208,11 @@ class _Builder:
             node.name,
             inputs,
             outputs,
-            cost=self.costs.seconds((*body, node), leaves, self.model, is_extern),
+            cost=self.target.costs.seconds((*body, node), leaves, self.model, is_extern),
             scratch=scratch,
             recompute_ban=ban if outputs else Ban.HARD,
             replay_inputs=replay_inputs,
-            offload_ban=self.offload_config.ban(joint, node, results),
+            offload_ban=self.target.offload.ban(joint, node, results),
             in_place=self.allocator.bound(in_place),
         )
         if configs := node.meta.get(CONFIGS_KEY):
@@ -222,16 +221,15 @@ class _Builder:
         self.tasks.append(Task(Role.KERNEL, node, body))
 
     def _offloaded_as_asked(self, op: Op, results: Sequence[fx.Node]) -> Op:
-        """To a planner, a value that has to leave is one that may not be saved."""
+        """Bans saving the values that the policy offloads, and lets the op reload them instead."""
         answers = [self.joint.annotations[result].answer for result in results]
         if OFFLOADS.isdisjoint(answers):
             return op
         for index, answer in zip(op.outputs, answers, strict=True):
             value = self.values[index]
             if answer in OFFLOADS and value.size != 0 and not value.returned:
-                self.values[index] = replace(
-                    value, save_ban=Ban.HARD if answer in MUSTS else Ban.SOFT
-                )
+                ban = Ban.HARD if answer in MUSTS else Ban.SOFT
+                self.values[index] = replace(value, save_ban=ban)
         return op.reloading(sum(2 * self.link.seconds(nodes.nbytes(result)) for result in results))
 
     def add_boundary(self) -> int:
@@ -271,7 +269,7 @@ class _Builder:
 
 
 def gradient_copy_bytes(joint: JointGraph, allocator: Allocator) -> int:
-    """What autograd adds as it stores gradients: it copies one that it cannot simply take."""
+    """Returns the bytes that autograd adds as it copies gradients which it cannot simply take."""
     primals = [n for n in joint.graph.find_nodes(op="placeholder") if not aot.is_backward_input(n)]
     pairs = zip(reversed(primals), reversed(joint.gradients), strict=False)
     lasting, passing, taken = 0, 0, set()

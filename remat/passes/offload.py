@@ -1,10 +1,8 @@
 """The ops that move a compiled graph's tensors, and which tensors may move.
 
-`send` and `release` run in forward, and `fetch` and `arrive` in backward. From each to the next goes a
-ticket: a tensor of one byte, whose storage holds on to the transfer.
+`offload_start` and `offload_wait` run in forward, and `reload_start` and `reload_wait` in backward. From
+each to the next goes a handle: a tensor of one byte, whose storage holds on to the transfer.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,7 +48,7 @@ class OffloadConfig:
         return DRIVE if model.is_gpu else _FILES_ON_CPU
 
     def ban(self, joint: JointGraph, op: fx.Node, results: Sequence[fx.Node]) -> Ban:
-        """On offloading an op's results."""
+        """Returns how firmly offloading an op's results is ruled out."""
         leaves = (can_leave(joint.device, self.folder_of(joint, result)) for result in results)
         if op not in joint.forward or not all(leaves):
             return Ban.HARD
@@ -87,25 +85,26 @@ def _contents(handle: torch.Tensor, *, take: bool) -> Any:
     return contents
 
 
-def _send(tensor: torch.Tensor, folder: str | None) -> torch.Tensor:
+def _offload_start(tensor: torch.Tensor, folder: str | None) -> torch.Tensor:
     start = int(tensor.storage_offset()) * tensor.element_size()
-    return _handle(
-        OffloadedStorage(bytes_of(tensor)[start : start + TensorMeta.of(tensor).nbytes], folder)
-    )
+    data = bytes_of(tensor)[start : start + TensorMeta.of(tensor).nbytes]
+    return _handle(OffloadedStorage(data, folder))
 
 
-def _release(handle: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` is an argument so that nothing overwrites it before now."""
+def _offload_wait(handle: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Waits until a tensor has left. It is an argument so that nothing overwrites it before now."""
     offloaded = _contents(handle, take=True)
     offloaded.release()
     return _handle(offloaded)
 
 
-def _fetch(handle: torch.Tensor) -> torch.Tensor:
+def _reload_start(handle: torch.Tensor) -> torch.Tensor:
     return _handle(_contents(handle, take=False).fetch())
 
 
-def _arrive(handle: torch.Tensor, size: Any, stride: Any, dtype: Any, device: Any) -> torch.Tensor:
+def _reload_wait(
+    handle: torch.Tensor, size: Any, stride: Any, dtype: Any, device: Any
+) -> torch.Tensor:
     storage = _contents(handle, take=True).wait().untyped_storage()
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, size, stride)
 
@@ -118,7 +117,8 @@ def _fake_arrival(handle: Any, size: Any, stride: Any, dtype: Any, device: Any) 
     return torch.empty_strided(size, stride, dtype=dtype, device=device)
 
 
-def _define(name: str, arguments: str, run: Any, fake: Any, layout: torch.Tag) -> Any:
+def _define(run: Any, arguments: str, fake: Any, layout: torch.Tag) -> Any:
+    name = run.__name__.lstrip("_")
     torch.library.define(f"remat::{name}", f"({arguments}) -> Tensor", tags=[layout])
     torch.library.impl(f"remat::{name}", "default", run)
     torch.library.register_fake(f"remat::{name}", fake)
@@ -127,7 +127,7 @@ def _define(name: str, arguments: str, run: Any, fake: Any, layout: torch.Tag) -
 
 _EXACT, _ANY = torch.Tag.needs_exact_strides, torch.Tag.flexible_layout
 _LAYOUT = "SymInt[] size, SymInt[] stride, ScalarType dtype, Device device"
-OFFLOAD_START = _define("offload_start", "Tensor tensor, str? folder", _send, _fake_handle, _EXACT)
-OFFLOAD_WAIT = _define("offload_wait", "Tensor handle, Tensor tensor", _release, _fake_handle, _ANY)
-RELOAD_START = _define("reload_start", "Tensor handle", _fetch, _fake_handle, _ANY)
-RELOAD_WAIT = _define("reload_wait", f"Tensor handle, {_LAYOUT}", _arrive, _fake_arrival, _ANY)
+OFFLOAD_START = _define(_offload_start, "Tensor tensor, str? folder", _fake_handle, _EXACT)
+OFFLOAD_WAIT = _define(_offload_wait, "Tensor handle, Tensor tensor", _fake_handle, _ANY)
+RELOAD_START = _define(_reload_start, "Tensor handle", _fake_handle, _ANY)
+RELOAD_WAIT = _define(_reload_wait, f"Tensor handle, {_LAYOUT}", _fake_arrival, _ANY)

@@ -1,6 +1,4 @@
-"""What the pass has to know of whatever runs its graphs."""
-
-from __future__ import annotations
+"""What the passes have to know of whatever runs their graphs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,37 +7,26 @@ import torch
 from torch import fx
 
 from remat._torch import OpOverload
-from remat.chunking.loop import INTERPRETED
 from remat.cost.estimates import Costs, Estimates
 from remat.cost.scratch import scratch_bytes
 from remat.device.model import DeviceModel, model_of
-from remat.graph.joint import JointGraph
-from remat.passes.emit import FixLayout
-from remat.passes.fusion import Fusion, Kind, fuse
-from remat.passes.lower import Lowered, Scratch, lower
+from remat.passes.fusion import Kind
 from remat.passes.offload import OffloadConfig
-from remat.plan.problem import ChunkConfig
+
+Scratch = Callable[[fx.Node, DeviceModel], int]
 
 
 @dataclass(frozen=True)
 class TargetInfo:
+    """How a compiler treats ops, and what the planner may do for it."""
+
     name: str
     loop_op: OpOverload  # runs a loop over slices
     kind: Callable[[fx.Node], Kind] | None = None  # None if it fuses nothing
     scratch: Scratch = scratch_bytes
-    fix_layout: FixLayout | None = None
+    fix_layout: Callable[[fx.Graph, fx.Node], fx.Node] | None = None  # pins the traced strides
+    audit_loop: Callable[[fx.Node, int], int] | None = None  # a loop's scratch, by slice length
     costs: Costs = field(default_factory=Estimates)
-    audit_loop: Callable[[fx.Node, ChunkConfig], int] | None = (
-        None  # None if the simulation is exact
-    )
-    offload_config: OffloadConfig = field(default_factory=OffloadConfig)
     model_of: Callable[[torch.device], DeviceModel] = model_of
-
-    def lower(self, joint: JointGraph) -> Lowered:
-        """This may move ops of `joint` from backward to forward."""
-        fusion = fuse(joint, self.kind) if self.kind else Fusion()
-        model = self.model_of(joint.device)
-        return lower(joint, fusion, self.scratch, self.costs, self.offload_config, model)
-
-
-ATEN = TargetInfo("aten", INTERPRETED)
+    slicing: bool = False
+    offload: OffloadConfig = field(default_factory=OffloadConfig)

@@ -1,7 +1,5 @@
 """Writes a plan's transfers into the graph that is being emitted."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -18,11 +16,11 @@ from remat.plan.transfers import TransferSchedule
 
 aten = torch.ops.aten
 
-INCOMING_KEY = "remat_incoming"  # on a fetch: the bytes that its ticket holds
+INCOMING_KEY = "remat_incoming"  # on a `reload_start`: the bytes that its handle holds
 
 
 class OffloadEmitter:
-    """`add(op, args, kwargs, name, meta)` appends a node, and `latest` maps each node to its copy."""
+    """Emits transfers. `add(op, args, kwargs, name, meta)` appends a node; `latest` has the copies."""
 
     def __init__(
         self,
@@ -34,10 +32,10 @@ class OffloadEmitter:
         self._lowered, self._add, self._latest = lowered, add, latest
         self._due: defaultdict[int, list[tuple[Callable[[fx.Node], None], Any]]] = defaultdict(list)
         for action, moves, moment in (
-            (self._send, transfers.sends, "start"),
-            (self._release, transfers.sends, "end"),
-            (self._fetch, transfers.fetches, "start"),
-            (self._arrive, transfers.fetches, "end"),
+            (self._offload_start, transfers.sends, "start"),
+            (self._offload_wait, transfers.sends, "end"),
+            (self._reload_start, transfers.fetches, "start"),
+            (self._reload_wait, transfers.fetches, "end"),
         ):
             for move in moves:
                 self._due[getattr(move, moment)].append((action, lowered.sources[move.value]))
@@ -50,7 +48,7 @@ class OffloadEmitter:
         for action, node in self._due.pop(position, ()):
             action(node)
 
-    def _send(self, node: fx.Node) -> None:
+    def _offload_start(self, node: fx.Node) -> None:
         sent = self._sent[node] = self._latest[node]
         value = node.meta["val"]
         self._layouts[node] = [
@@ -60,23 +58,23 @@ class OffloadEmitter:
                 (aten.sym_stride.int, value.stride()),
             )
         ]
-        folder = self._lowered.offload_config.folder_of(self._lowered.joint, node)
-        self._handles[node] = self._call(offload.OFFLOAD_START, node, "sent", sent, folder)
+        folder = self._lowered.target.offload.folder_of(self._lowered.joint, node)
+        self._handles[node] = self._call(offload.OFFLOAD_START, node, "offloading", sent, folder)
         aot.fix_operand_strides(self._handles[node])
 
-    def _release(self, node: fx.Node) -> None:
+    def _offload_wait(self, node: fx.Node) -> None:
         arguments = self._handles[node], self._sent[node]
-        self._handles[node] = self._call(offload.OFFLOAD_WAIT, node, "away", *arguments)
+        self._handles[node] = self._call(offload.OFFLOAD_WAIT, node, "offloaded", *arguments)
 
-    def _fetch(self, node: fx.Node) -> None:
-        handle = self._call(offload.RELOAD_START, node, "coming", self._handles[node])
+    def _reload_start(self, node: fx.Node) -> None:
+        handle = self._call(offload.RELOAD_START, node, "reloading", self._handles[node])
         handle.meta[INCOMING_KEY] = nodes.nbytes(node)
         self._incoming[node].append(handle)
 
-    def _arrive(self, node: fx.Node) -> None:
+    def _reload_wait(self, node: fx.Node) -> None:
         handle, value = self._incoming[node].pop(0), node.meta["val"]
         arguments = handle, *self._layouts[node], value.dtype, value.device
-        self._latest[node] = self._call(offload.RELOAD_WAIT, node, "back", *arguments)
+        self._latest[node] = self._call(offload.RELOAD_WAIT, node, "reloaded", *arguments)
 
     def _size(self, reader: Any, tensor: fx.Node, dim: int, size: Any) -> fx.Node | int:
         if isinstance(known := aot.expression(size), int):

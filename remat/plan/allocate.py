@@ -8,22 +8,12 @@ from heapq import heapify, heappop, heappush
 from itertools import accumulate
 from typing import TypeVar
 
+from remat.plan.objective import UNLIMITED, Usage
+
 K = TypeVar("K", bound=Hashable)
 
 # Saved bytes that do not raise the peak still take room that another call might use.
 _OFF_PEAK = 0.05
-
-UNLIMITED = 2**62
-
-
-@dataclass(frozen=True)
-class Usage:
-    """What one call of a graph takes under one plan, beside its inputs."""
-
-    forward: int  # the peak of forward, with its outputs
-    saved: int  # from one pass to the other, without them
-    backward: int  # the peak of backward, with what it is handed and the gradients that it returns
-    price: float = 0.0  # of what it runs again
 
 
 @dataclass(frozen=True)
@@ -37,7 +27,7 @@ class Moment:
 
 @dataclass(frozen=True)
 class Span:
-    """The moments of a call."""
+    """The moments from a call's forward to its backward."""
 
     start: int  # its forward
     end: int  # its backward, or the first at which it holds nothing
@@ -46,11 +36,13 @@ class Span:
 
 @dataclass(frozen=True)
 class Trace:
+    """A step as a series of moments, and the part of them that each call spans."""
+
     moments: tuple[Moment, ...]
     spans: tuple[Span, ...]
 
     def load(self, usages: Sequence[Usage], *, guesses: bool = True) -> list[int]:
-        """The bytes held at each moment."""
+        """Returns the bytes held at each moment."""
         changes = [0] * (len(self.moments) + 1)
         load = [m.seen + m.gradients + m.guessed * guesses for m in self.moments]
         for span, usage in zip(self.spans, usages, strict=True):
@@ -60,6 +52,10 @@ class Trace:
             if span.has_backward:
                 load[span.end] += usage.backward
         return [own + saved for own, saved in zip(load, accumulate(changes), strict=False)]
+
+    def certain_peak(self, usages: Sequence[Usage]) -> int:
+        """Returns the peak without what is only guessed of eager code."""
+        return max(self.load(usages, guesses=False))
 
     def scaled(self, growth: float) -> Trace:
         moments = (
@@ -75,17 +71,14 @@ class Allocation:
         self.usages, self._spans = list(usages), trace.spans
         self._slack = [max(limit - held, 0) for held in trace.load(usages)]
 
-    @property
-    def price(self) -> float:
-        return sum(usage.price for usage in self.usages)
-
-    def room(self, call: int) -> Usage:
-        """The most that a call could take, with the others as they are."""
-        usage, (forward, saved, backward) = self.usages[call], self._slacks(call)
+    def room(self, *calls: int) -> Usage:
+        """Returns the most that each of some calls with one usage could take, beside the others."""
+        forward, saved, backward = map(min, zip(*map(self._slacks, calls), strict=True))
+        usage, saved = self.usages[calls[0]], saved // len(calls)
         return Usage(usage.forward + forward, usage.saved + saved, usage.backward + backward)
 
     def take(self, call: int, usage: Usage) -> bool:
-        """Give the call this usage, if it is cheaper and fits."""
+        """Gives the call this usage, if it is cheaper and fits."""
         if self._worth(call, usage, min(self._slack)) is None:
             return False
         span, old, slack = self._spans[call], self.usages[call], self._slack
@@ -98,7 +91,7 @@ class Allocation:
         return True
 
     def spend(self, options: Sequence[Mapping[K, Usage]]) -> dict[int, K]:
-        """Keep taking the option that saves most per byte. Returns the last taken, by call."""
+        """Keeps taking the option that saves most per byte. Returns the last taken, by call."""
         taken: dict[int, K] = {}
         heap = [(-float("inf"), -call) for call in range(len(options))]
         heapify(heap)
@@ -123,7 +116,7 @@ class Allocation:
         return slack[span.start], min(slack[span.start + 1 : span.end], default=UNLIMITED), backward
 
     def _worth(self, call: int, usage: Usage, least_slack: int) -> float | None:
-        """Price saved per byte added to the step's peak, or None if there is no gain or no room."""
+        """Returns the price saved per byte added to the peak, or None if it has no gain or room."""
         old = self.usages[call]
         if usage.price >= old.price:
             return None

@@ -1,7 +1,5 @@
 """Evicts a value, which is the search's one move: free it, and recompute it when it is next read."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_right
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finds the cheapest set of values to hand from forward to backward, among ops that cost nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TypeVar
 

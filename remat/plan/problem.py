@@ -47,7 +47,7 @@ class ChunkConfig:
 
 @dataclass(frozen=True)
 class Link:
-    """The way off the device, and back."""
+    """The connection over which tensors leave the device, and come back."""
 
     bandwidth: float  # bytes a second
     latency: float
@@ -59,6 +59,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Op:
+    """One kernel, with the values that it reads and makes."""
+
     name: str
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
@@ -90,7 +92,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Problem:
-    """One training step, with its ops in a valid order.
+    """A joint graph as plain data, with its ops in a valid order.
 
     The op at `boundary` stands for the caller, who turns outputs into tangents. What comes before it
     is forward and what comes after it is backward.
@@ -99,10 +101,11 @@ class Problem:
     ops: tuple[Op, ...]
     values: tuple[Value, ...]
     boundary: int
-    whole_cost: float = 0.0  # of the step as it was before slicing, if it has loops
+    whole_cost: float = 0.0  # of the graph as it was before slicing, if it has loops
     whole_forward_cost: float = 0.0
     overrules: bool = False  # whether its loops repeat an op against a soft ban
     link: Link | None = None  # if any op may be offloaded
+    loss_room: int = 0  # what a loss outside the graph may need, beyond the tangents
 
     @cached_property
     def cost(self) -> float:
@@ -110,12 +113,12 @@ class Problem:
 
     @property
     def least_surcharge(self) -> float:
-        """Slicing reorders sums and takes longer to compile, so it has to gain at least this."""
+        """Returns what slicing has to gain, since it reorders sums and takes longer to compile."""
         return 0.01 * (self.whole_cost or self.cost)
 
     @property
     def surcharge(self) -> float:
-        """What slicing adds to the cost of running each op once."""
+        """Returns what slicing adds to the cost of running each op once."""
         return max(self.cost - self.whole_cost, self.least_surcharge) if self.whole_cost else 0.0
 
     @cached_property
@@ -124,7 +127,7 @@ class Problem:
 
     @cached_property
     def sizes(self) -> list[int]:
-        """The size of each value. Symbolic sizes need `bind` first."""
+        """Returns the size of each value. Symbolic sizes need `bind` first."""
         return [int(value.size) for value in self.values]
 
     @cached_property
@@ -132,7 +135,7 @@ class Problem:
         return self.whole_forward_cost or sum(op.cost for op in self.ops[: self.boundary])
 
     def bind(self, bounds: Mapping[Any, int]) -> Problem:
-        """The same problem with every symbol replaced by its bound."""
+        """Returns the same problem with every symbol replaced by its bound."""
         values = tuple(
             value
             if isinstance(value.size, int)
@@ -141,26 +144,9 @@ class Problem:
         )
         return replace(self, values=values)
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Problem:
-        """The inverse of `dataclasses.asdict` and a trip through JSON, for bound sizes."""
-        ops = tuple(map(_op_from_dict, fields["ops"]))
-        values = tuple(Value(**{**v, "save_ban": Ban(v["save_ban"])}) for v in fields["values"])
-        link = fields["link"] and Link(**fields["link"])
-        return cls(**{**fields, "ops": ops, "values": values, "link": link})
-
     def without_soft_save_bans(self) -> Problem:
         values = tuple(
             replace(value, save_ban=Ban.NONE) if value.save_ban is Ban.SOFT else value
             for value in self.values
         )
         return replace(self, values=values)
-
-
-def _op_from_dict(fields: dict[str, Any]) -> Op:
-    plain: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-    plain["recompute_ban"] = Ban(fields["recompute_ban"])
-    plain["offload_ban"] = Ban(fields["offload_ban"])
-    plain["configs"] = tuple(ChunkConfig(**config) for config in fields["configs"])
-    plain["config"] = fields["config"] and ChunkConfig(**fields["config"])
-    return Op(**plain)

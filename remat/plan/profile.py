@@ -1,7 +1,5 @@
 """Tracks memory over a timeline's stages, so that an edit to one costs only a logarithm."""
 
-from __future__ import annotations
-
 
 class Profile:
     """A segment tree over stages, each with a net change in memory and a rise above its start."""

@@ -1,7 +1,5 @@
 """Orders backward so that large values die early."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
 from heapq import heappop, heappush

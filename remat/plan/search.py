@@ -4,8 +4,6 @@ The search is a heuristic: a greedy sweep, then rounds that undo a few of its ev
 It is seeded and bounded by a count of its work, so the same problem always gives the same schedule.
 """
 
-from __future__ import annotations
-
 import math
 import random
 

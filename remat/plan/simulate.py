@@ -1,7 +1,5 @@
 """Defines a schedule's peak and cost, before transfers are overlapped, and what makes one valid."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate

@@ -1,6 +1,8 @@
-"""Chooses a step's form (whole, or more and more of it sliced), its slices, and what it offloads."""
+"""The one entry to the search: `solve(candidates, objective)`.
 
-from __future__ import annotations
+`search.py` schedules one problem. This module chooses that problem: which candidate (the graph whole, or
+more and more of it sliced), how many slices each loop has, and which ops are offloaded.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +11,8 @@ from functools import cached_property
 from itertools import islice
 from typing import TypeAlias
 
+from remat.plan import objective as goals
+from remat.plan.objective import Objective, Usage
 from remat.plan.problem import Ban, Op, Problem, Schedule
 from remat.plan.search import fastest, fitting, floor, nearest, smallest
 from remat.plan.simulate import Simulation, check, simulate
@@ -24,8 +28,10 @@ _SMALL_BESIDE_THE_FLOOR = 12
 
 @dataclass(frozen=True)
 class Solution:
+    """A schedule, and the problem that it is for."""
+
     candidate: int
-    problem: Problem  # with each loop cut, and the ops that are offloaded switched to that
+    problem: Problem  # with the slices of each loop chosen, and the ops that are offloaded
     schedule: Schedule
     limit: int | None = 0  # up to which tensors in flight may raise the peak
 
@@ -51,51 +57,74 @@ class Solution:
 
     @cached_property
     def price(self) -> float:
-        """The added cost, and a penalty for each preference that it overrules."""
+        """Returns the added cost, and a penalty for each preference that it overrules."""
         problem, runs = self.problem, Counter(self.schedule)
-        overruled = sum(
-            runs[i] - 1 for i, op in enumerate(problem.ops) if op.recompute_ban is Ban.SOFT
-        )
+        banned = (index for index, op in enumerate(problem.ops) if op.recompute_ban is Ban.SOFT)
+        overruled = sum(runs[index] - 1 for index in banned)
         return self.added_cost + (overruled + problem.overrules) * penalty(problem)
 
+    @property
+    def usage(self) -> Usage:
+        outputs, tangents = _at_boundary(self.problem)
+        memory, boundary = self.simulation.memory, self.simulation.boundary
+        saved, backward = memory[boundary] - outputs - tangents, max(memory[boundary:]) - outputs
+        return Usage(max(memory[:boundary]), saved, backward, self.price, outputs)
 
-def plain(whole: Problem) -> Solution:
-    """Every op runs once, whatever the bans."""
+
+def solve(candidates: Iterable[Problem], objective: Objective) -> Solution | None:
+    """Returns the best solution found. Only a `PeakAndSavedLimit` may have none."""
+    whole = next(iter(candidates))
+    match objective:
+        case goals.RunOnce():
+            return run_once(whole)
+        case goals.Fastest():
+            return _unbudgeted(whole)
+        case goals.MinPeak():
+            return _least(candidates, _brief_smallest, smallest)
+        case goals.MinSaved(unless_under):
+            if (quickest := _unbudgeted(whole)).peak <= unless_under:
+                return quickest
+            return _least(candidates, _saving_nothing, _saving_nothing)
+        case goals.PeakLimit(peak):
+            return _cheapest(candidates, peak, whole.loss_room) or _nearest(candidates, peak)
+        case goals.PeakAndSavedLimit(peak, saved, rough):
+            room = max(peak - saved - sum(_at_boundary(whole)), 0)
+            return _cheapest(candidates, peak, room, rough=rough)
+
+
+def run_once(whole: Problem) -> Solution:
+    """Returns the solution in which every op runs once, whatever the bans."""
     values = tuple(replace(value, save_ban=Ban.NONE) for value in whole.values)
     return Solution(0, replace(whole, values=values), tuple(range(len(whole.ops))))
 
 
-def unbudgeted(candidates: Iterable[Problem]) -> Solution:
-    whole = next(iter(candidates))
+def _unbudgeted(whole: Problem) -> Solution:
     return Solution(0, whole, fastest(whole), limit=None)
 
 
-def under(candidates: Iterable[Problem], budget: int, room: int) -> Solution:
-    """The fastest choice that fits, or else the `least`."""
-    if found := cheapest(candidates, budget, room):
-        return found
+def _nearest(candidates: Iterable[Problem], budget: int) -> Solution:
+    """Returns what comes closest to a budget, for when nothing fits it with room for the loss."""
+    whole = next(iter(candidates))
 
     def last_resort(problem: Problem) -> Schedule:
-        has_failed = problem is next(iter(candidates))  # the others were tried only briefly
-        return (nearest if has_failed else fastest)(problem, budget, room)
+        # The whole has failed a full search, and the others were tried only briefly.
+        return (nearest if problem is whole else fastest)(problem, budget, whole.loss_room)
 
     solution = _leanest(candidates, _brief_smallest, last_resort)
     return _coarsened(solution, max(budget, solution.peak))
 
 
-def cheapest(
+def _cheapest(
     candidates: Iterable[Problem], budget: int, room: int, *, rough: bool = False
 ) -> Solution | None:
-    """Forms are tried briefly, for as long as each improves on the one before."""
+    """Returns the fastest that fits. Candidates are tried for as long as each improves on the last."""
     whole = next(iter(candidates))
-    best, free = None, unbudgeted(candidates).price
+    best, free = None, _unbudgeted(whole).price
     for index, candidate in enumerate(candidates):
         found = _cheapest_grain(index, candidate, budget, room, rough, brief=index > 0)
         if not (found and found.price <= free):
-            others = (
-                _cheapest_grain(index, p, budget, room, rough, brief=True)
-                for p in offloading(candidate)
-            )
+            offloaded = offloading(candidate)
+            others = (_cheapest_grain(index, p, budget, room, rough, True) for p in offloaded)
             found = min(filter(None, (found, *others)), key=lambda each: each.price, default=None)
         if best and not (found and found.price < best.price):
             break
@@ -109,21 +138,20 @@ def cheapest(
     return _coarsened(best, budget)
 
 
-def least(candidates: Iterable[Problem], search: Search | None = None) -> Solution:
-    """By a given `search`, or else by a brief one for each form and a full one for the best."""
-    solution = _leanest(candidates, search or _brief_smallest, search or smallest)
+def _least(candidates: Iterable[Problem], compare: Search, finish: Search) -> Solution:
+    solution = _leanest(candidates, compare, finish)
     return _coarsened(solution, solution.peak)
 
 
 def curve(candidates: Iterable[Problem], known: Solution) -> list[Solution]:
-    """Plans from the least peak to the fastest, by brief searches, of which none beats another."""
-    low, high = least(candidates, _brief_smallest), unbudgeted(candidates)
+    """Returns a Pareto front from the least peak to the fastest plan, by brief searches."""
+    low = _least(candidates, _brief_smallest, _brief_smallest)
+    high = _unbudgeted(next(iter(candidates)))
     budgets = (low.peak * (high.peak / low.peak) ** (i / _POINTS) for i in range(1, _POINTS))
-    between = (cheapest(candidates, int(budget), 0, rough=True) for budget in budgets)
+    between = (_cheapest(candidates, int(budget), 0, rough=True) for budget in budgets)
     frontier: list[Solution] = []
-    for solution in sorted(
-        filter(None, (low, high, known, *between)), key=lambda c: (c.peak, c.price)
-    ):
+    found = filter(None, (low, high, known, *between))
+    for solution in sorted(found, key=lambda each: (each.peak, each.price)):
         if not frontier or solution.price < frontier[-1].price:
             frontier.append(solution)
     return frontier
@@ -133,8 +161,24 @@ def _brief_smallest(problem: Problem) -> Schedule:
     return smallest(problem, rough=True)
 
 
+def _saving_nothing(problem: Problem) -> Schedule:
+    values = list(problem.values)
+    for op in problem.ops[: problem.boundary]:
+        for index in op.outputs if op.recompute_ban is not Ban.HARD else ():
+            if not values[index].returned and problem.sizes[index]:
+                values[index] = replace(values[index], save_ban=Ban.HARD)
+    return _brief_smallest(replace(problem, values=tuple(values)))
+
+
+def _at_boundary(problem: Problem) -> tuple[int, int]:
+    """Returns the bytes of forward's outputs, and of their tangents."""
+    made = (value for op in problem.ops[: problem.boundary] for value in op.outputs)
+    outputs = sum(problem.sizes[value] for value in made if problem.values[value].returned)
+    return outputs, sum(problem.sizes[value] for value in problem.ops[problem.boundary].outputs)
+
+
 def _leanest(candidates: Iterable[Problem], compare: Search, finish: Search) -> Solution:
-    """The least sliced of those that peak lowest when `compare`d, as `finish` schedules it."""
+    """Returns the least sliced of those that peak lowest when `compare`d, as `finish` schedules it."""
     problems = [
         (index, _chunked(problem, floor(_chunked(problem, 0)) // _SMALL_BESIDE_THE_FLOOR))
         for index, candidate in enumerate(candidates)
@@ -179,7 +223,7 @@ def _chunked(problem: Problem, grain: int) -> Problem:
 
 
 def _chunked_op(op: Op, scratch: int) -> Op:
-    """In the fewest slices that take no more than `scratch`, or nearly as little as any do."""
+    """Returns a loop in the fewest slices that fit in `scratch`, or come as close as any do."""
     if not op.configs:
         return op
     enough = max(scratch, _SAME_PEAK * min(config.scratch for config in op.configs))
@@ -187,17 +231,14 @@ def _chunked_op(op: Op, scratch: int) -> Op:
 
 
 def _coarsened(solution: Solution, budget: int) -> Solution:
-    """Loops, and then transfers, take up the room that the schedule leaves."""
+    """Lets loops, and then transfers, take up the room that the schedule leaves."""
     problem, solution = solution.problem, replace(solution, limit=budget)
     if not problem.whole_cost:
         return solution
     spare = [budget] * len(problem.ops)
-    for index, held in zip(
-        solution.schedule, simulate(problem, solution.schedule).memory, strict=True
-    ):
+    memory = simulate(problem, solution.schedule).memory
+    for index, held in zip(solution.schedule, memory, strict=True):
         spare[index] = min(spare[index], budget - held)
-    ops = (
-        _chunked_op(op, op.scratch + more) if more > 0 else op
-        for op, more in zip(problem.ops, spare, strict=True)
-    )
+    pairs = zip(problem.ops, spare, strict=True)
+    ops = (_chunked_op(op, op.scratch + more) if more > 0 else op for op, more in pairs)
     return replace(solution, problem=replace(problem, ops=tuple(ops)))

@@ -5,8 +5,6 @@ encoding of Checkmate (Jain et al., 2020). An occurrence of op `i` in stage `s` 
 `s * len(ops) + i`, so adding or removing one moves no other. Any but the first is called a repeat.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Collection, Iterable

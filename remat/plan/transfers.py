@@ -1,7 +1,5 @@
 """Chooses which ops to reload from off the device instead of recomputing, and when tensors move."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 

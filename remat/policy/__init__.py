@@ -1,1 +1,1 @@
-"""What a policy is and what its answers mean. The eager and compiled paths share only this."""
+"""What a policy is and what its answers mean. The eager and compiled paths share this."""

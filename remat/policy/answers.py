@@ -1,13 +1,15 @@
-"""Asking a policy about an op."""
+"""Asks policies about an op, and checks their answers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch.utils.checkpoint
 from torch.utils.checkpoint import CheckpointPolicy
 
+from remat import pickling
 from remat._torch import HigherOrderOperator, OpOverload, OpOverloadPacket
 from remat.errors import AnswerTypeError, PolicyError
 
@@ -44,12 +46,33 @@ class SelectiveCheckpointContext(torch.utils.checkpoint.SelectiveCheckpointConte
         self.module = module
 
 
+class _LazyContext(SelectiveCheckpointContext):
+    def __init__(self, op_output: Any, name: str | None, module: str | Callable[[], str]) -> None:
+        self.is_recompute, self.op_output, self.name, self._module = False, op_output, name, module
+
+    @functools.cached_property
+    def module(self) -> str:  # type: ignore[override]
+        return self._module if isinstance(self._module, str) else self._module()
+
+
+class OpName(str):
+    """An op as it is pickled, since PyTorch's own cannot be. It need not exist when it is loaded."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced("OpName", str(self))
+
+
+@functools.lru_cache(maxsize=4096)
+def name_of(op: Any) -> OpName:
+    return OpName(op.name() if isinstance(op, HigherOrderOperator) else op)
+
+
 class OpSet:
     """Ops given by overload (`aten.mm.default`) or by packet (`aten.mm`)."""
 
     def __init__(self, ops: Collection[Any]) -> None:
         for op in ops:
-            if not isinstance(op, _OP_TYPES):
+            if not isinstance(op, (*_OP_TYPES, OpName)):
                 raise ValueError(
                     f"{op!r} is not an op. Name ops as the dispatcher sees them, "
                     "such as torch.ops.aten.mm.default."
@@ -57,12 +80,18 @@ class OpSet:
         self._ops = frozenset(ops)
 
     def __contains__(self, op: Any) -> bool:
-        return op in self._ops or getattr(op, "overloadpacket", None) in self._ops
+        known = op, getattr(op, "overloadpacket", op)
+        return any(each in self._ops or name_of(each) in self._ops for each in known)
 
 
 class _SaveListed(OpSet):
+    """The policy that a list of ops stands for."""
+
     def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> bool:
         return op in self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced("SaveListed", sorted(map(name_of, self._ops)))
 
 
 def as_policy(policy: PolicyLike) -> Policy | None:
@@ -79,11 +108,26 @@ def as_policy(policy: PolicyLike) -> Policy | None:
 
 
 def ask(
-    policy: Policy,
-    ctx: SelectiveCheckpointContext,
+    policies: Iterable[tuple[Policy | None, str | Callable[[], str]]],
     op: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
+    output: Any,
+    name: str | None,
+) -> Answer:
+    """Returns the first opinion on an op. Every path asks here, and gives the innermost policy first.
+
+    Each policy comes with its `ctx.module`, or with a function that finds that if it is read.
+    """
+    for policy, module in policies:
+        ctx = _LazyContext(output, name, module)
+        if policy is not None and (answer := _answer(policy, ctx, op, args, kwargs)) is not None:
+            return answer
+    return None
+
+
+def _answer(
+    policy: Policy, ctx: SelectiveCheckpointContext, op: Any, args: Any, kwargs: Any
 ) -> Answer:
     try:
         answer = policy(ctx, op, *args, **kwargs)
@@ -101,7 +145,7 @@ def ask(
 
 
 def with_name(producer: Answer, named: Answer) -> Answer:
-    """The answer for a tensor, given those for the op that made it and for its name.
+    """Returns the answer for a tensor, given those for the op that made it and for its name.
 
     The name is the more specific, but the two usual catch-alls do not displace an opinion.
     """

@@ -42,5 +42,5 @@ def checkpoint_name(tensor: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def name_being_given() -> str | None:
-    """Set while this thread is inside an eager `checkpoint_name`."""
+    """Returns the name that an eager `checkpoint_name` is giving in this thread, if one is."""
     return _naming.name

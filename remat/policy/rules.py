@@ -11,11 +11,12 @@ from typing import Any
 
 from torch.utils.checkpoint import CheckpointPolicy
 
-from remat.policy.answers import OpSet, Policy, PolicyLike, as_policy
+from remat import pickling
+from remat.policy.answers import OpSet, Policy, PolicyLike, as_policy, name_of
 
 
 class Combinable:
-    """In `first | second`, `second` is asked only where `first` has no opinion."""
+    """A ready-made policy. In `first | second`, `second` is asked only where `first` has no opinion."""
 
     arguments: tuple[Any, ...]  # of the constructor
 
@@ -27,6 +28,9 @@ class Combinable:
 
     def __ror__(self, other: PolicyLike) -> Combinable:
         return FirstOpinion(as_policy(other), self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced(type(self).__name__, *self.arguments)
 
 
 class FirstOpinion(Combinable):
@@ -59,6 +63,9 @@ class ByOp(Combinable):
 
     def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.answer if op in self.ops else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced("ByOp", self.answer, list(map(name_of, self.arguments[1])))
 
 
 class ByPattern(Combinable):
@@ -96,15 +103,14 @@ class ByPattern(Combinable):
         seen = [text for text in self._matches if text]
         for pattern in self._unmatched:
             nearest = difflib.get_close_matches(pattern, seen, n=3, cutoff=0)
-            hint = (
-                f"The nearest are {', '.join(map(repr, nearest))}." if nearest else "There is none."
-            )
+            names = ", ".join(map(repr, nearest))
+            hint = f"The nearest are {names}." if nearest else "There is none."
             warnings.warn(f"remat: {pattern!r} matches no {self.field}. {hint}", stacklevel=2)
         self._unmatched = {}
 
 
 def as_constant(policy: Any) -> Any:
-    """Dynamo cannot hand on an object made in the code that it traces, but it can a partial."""
+    """Returns a policy as a partial, which Dynamo can hand on where it cannot an object that it made."""
     if not isinstance(policy, Combinable):
         return policy
     return functools.partial(_rebuild, type(policy), *[as_constant(a) for a in policy.arguments])
@@ -119,7 +125,7 @@ def _rebuild(kind: type, *arguments: Any) -> Any:
 
 
 def warn_unmatched(policy: Callable[..., Any] | None, modules: Iterable[str] = ()) -> None:
-    """Warn, once, of each pattern that has matched neither an op so far nor any of `modules`."""
+    """Warns, once, of each pattern that has matched neither an op so far nor any of `modules`."""
     modules = list(modules)
     for rule in _pattern_rules(policy):
         for path in modules if rule.field == "module" else ():

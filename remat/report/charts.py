@@ -1,7 +1,5 @@
 """Draws a report's charts as inline SVG. Their colours come from the page's style."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Reads a step's peak from the allocator."""
 
-from __future__ import annotations
-
 import gc
 import time
 from collections.abc import Callable

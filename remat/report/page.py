@@ -1,21 +1,12 @@
 """Renders a report as HTML, with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
 from remat.budget import format_bytes
 from remat.report import table
 from remat.report.charts import curve_chart, memory_chart
-from remat.report.records import (
-    DeviceEstimate,
-    EagerReport,
-    GraphReport,
-    Holding,
-    Point,
-    StepReport,
-)
+from remat.report.records import EagerReport, GraphReport, Holding, Outlook, Point, StepReport
 
 # Everything is under one class, and takes its text colour from around it, as a notebook needs.
 _STYLE = """
@@ -58,7 +49,7 @@ def fragment(
     graphs: dict[str, GraphReport],
     step: StepReport | None,
     eager: Sequence[EagerReport],
-    outlook: DeviceEstimate | None,
+    outlook: Outlook | None,
 ) -> str:
     """Renders a report for a page or a notebook to embed. `graphs` are keyed by their titles."""
     parts = _paragraphs(table.render_step(step).splitlines()) if step else []
@@ -73,7 +64,7 @@ def fragment(
     return f'<style>{_STYLE}</style><div class="remat">{"".join(parts)}</div>'
 
 
-def _panels(graph: GraphReport, outlook: DeviceEstimate | None) -> Iterator[tuple[str, str]]:
+def _panels(graph: GraphReport, outlook: Outlook | None) -> Iterator[tuple[str, str]]:
     if graph.memory:
         key = "<p>Grey is the baseline, blue the plan, and the dashed line the budget.</p>"
         yield "Memory over the step", memory_chart(graph) + key

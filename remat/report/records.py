@@ -1,7 +1,5 @@
 """The data in a report."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, is_dataclass
 from types import UnionType
 from typing import Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
@@ -88,7 +86,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class DeviceEstimate:
+class Outlook:
     """What `explain` adds to a report."""
 
     device: str
@@ -99,7 +97,7 @@ class DeviceEstimate:
 
 
 def from_plain(kind: Any, data: Any) -> Any:
-    """The inverse of `asdict` and a trip through JSON. Raises TypeError for data of another shape."""
+    """Undoes `asdict` and a trip through JSON. Raises TypeError for data of another shape."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
         return None if data is None else from_plain(arguments[0], data)

@@ -11,9 +11,9 @@ from typing import Any
 
 from remat.report import page, table
 from remat.report.records import (
-    DeviceEstimate,
     EagerReport,
     GraphReport,
+    Outlook,
     SliceReport,
     StepReport,
     TensorReport,
@@ -30,7 +30,7 @@ class Report:
     graphs: tuple[GraphReport, ...]
     step: StepReport | None = None
     eager: tuple[EagerReport, ...] = ()
-    outlook: DeviceEstimate | None = None
+    outlook: Outlook | None = None
 
     @property
     def peak_bytes(self) -> int:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from remat.budget import format_bytes
 from remat.report.records import (
-    DeviceEstimate,
     EagerReport,
     GraphReport,
     Holding,
+    Outlook,
     SliceReport,
     StepReport,
     TensorReport,
@@ -67,7 +67,7 @@ def render_step(step: StepReport) -> str:
     return "\n".join(lines + [f"note: {caveat}" for caveat in step.caveats])
 
 
-def on_device(outlook: DeviceEstimate, peak: int) -> list[Holding]:
+def on_device(outlook: Outlook, peak: int) -> list[Holding]:
     parts = {
         "weights": outlook.weight_bytes,
         "optimizer state": outlook.optimizer_bytes,
@@ -76,7 +76,7 @@ def on_device(outlook: DeviceEstimate, peak: int) -> list[Holding]:
     return [Holding(*part) for part in (*parts.items(), ("in all", sum(parts.values())))]
 
 
-def render_outlook(outlook: DeviceEstimate, peak: int) -> str:
+def render_outlook(outlook: Outlook, peak: int) -> str:
     parts = (f"{part.what} {format_bytes(part.bytes)}" for part in on_device(outlook, peak))
     lines = [f"{'peak':>10}  {'in all':>10}  added time"]
     for point in reversed(outlook.curve):

@@ -1,7 +1,5 @@
 """What the autograd graph tells of the eager code around compiled graphs."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,7 +23,7 @@ def makers(values: Iterable[object]) -> list[Node]:
 
 
 def backward_order(roots: Iterable[Node]) -> list[Node]:
-    """The engine runs the latest op first, and stores a gradient as soon as it is complete."""
+    """Returns nodes in the engine's order: the latest op first, and each gradient once complete."""
     ops = sorted(ancestors(roots, lambda node: True), key=autograd.node_number)
     order: dict[Node, None] = {}
     for op in ops:
@@ -35,7 +33,7 @@ def backward_order(roots: Iterable[Node]) -> list[Node]:
 
 
 def ancestors(roots: Iterable[Node], wanted: Callable[[Node], bool]) -> Iterator[Node]:
-    """These nodes and the ops behind them, as far back as they are `wanted`."""
+    """Yields these nodes and the ops behind them, as far back as they are `wanted`."""
     pending = list(roots)
     seen = {None}
     while pending:
@@ -47,19 +45,19 @@ def ancestors(roots: Iterable[Node], wanted: Callable[[Node], bool]) -> Iterator
 
 
 def leaf_of(node: Node) -> torch.Tensor | None:
-    """The weight or input whose gradient this node stores."""
+    """Returns the weight or input whose gradient this node stores, if it is such a node."""
     return getattr(node, "variable", None)
 
 
 def temporaries(nodes: Sequence[Node], model: DeviceModel) -> int:
-    """A guess at what these eager ops take for a moment, in either pass, beyond what they keep."""
+    """Estimates what these eager ops take for a moment, in either pass, beyond what they keep."""
     sizes = [(leaf_of(node) is not None, _result_bytes(node, model)) for node in nodes]
     activation = max((size for is_leaf, size in sizes if not is_leaf), default=0)
     return _TEMPORARIES * activation + max((size for is_leaf, size in sizes if is_leaf), default=0)
 
 
 def loss_peak(nodes: Sequence[Node], model: DeviceModel) -> int:
-    """A guess at the peak of the ops after the last graph, which are seen only once they have run.
+    """Estimates the peak of the ops after the last graph, which are seen only once they have run.
 
     They come in backward's order. What an op of their kind may save is taken to have been saved.
     """
@@ -91,12 +89,12 @@ def _has(node: Node, trait: Trait) -> bool:
 
 @functools.cache
 def _names_with(trait: Trait) -> set[str]:
-    """Autograd calls the derivative of `_log_softmax` LogSoftmaxBackward0."""
+    """Returns op names as autograd spells them, in which `_log_softmax` gives LogSoftmaxBackward0."""
     return {name.replace("_", "") for name in ops.names_with(trait)}
 
 
 def _extras(node: Node, result: int) -> int:
-    """What an op may have saved that has no gradient, and so no node: a mask, or a norm's statistics."""
+    """Estimates what an op saved that has no gradient, and so no node, such as a mask."""
     saves = autograd.saved_names(node)
     if not saves or _has(node, Trait.PLAIN_BACKWARD):
         return 0
@@ -105,7 +103,7 @@ def _extras(node: Node, result: int) -> int:
 
 
 def edge_bytes(edge: tuple[Node, int], model: DeviceModel) -> int:
-    """Of the gradient that goes along an edge."""
+    """Returns the size of the gradient that goes along an edge."""
     node, slot = edge
     return 0 if node is None else _results(node, model)[slot]
 

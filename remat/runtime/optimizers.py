@@ -37,7 +37,7 @@ class OptimizerState:
         return cls(sum(spared.values()))
 
     def to_come(self, weight_bytes: int) -> int:
-        """An optimizer that was not found, or whose kind is not known, is taken to be Adam."""
+        """Returns the bytes of state yet to be allocated. An unknown optimizer is taken to be Adam."""
         return max(STATES_PER_WEIGHT["adam"] * weight_bytes - self.spared, 0)
 
 
@@ -46,7 +46,7 @@ def _optimizers() -> list[torch.optim.Optimizer]:
 
 
 def _held(optimizer: torch.optim.Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
-    """A wrapper that only forwards to another optimizer has no groups of its own."""
+    """Yields each weight with its group. A wrapper around another optimizer has none of its own."""
     for group in vars(optimizer).get("param_groups", ()):
         yield from ((group, weight) for weight in group["params"])
 
@@ -55,10 +55,8 @@ def _states_spared(optimizer: torch.optim.Optimizer, group: dict[str, Any], weig
     if optimizer.state.get(weight):
         return STATES_PER_WEIGHT["adam"]
     if isinstance(optimizer, torch.optim.SGD):
-        return (
-            STATES_PER_WEIGHT["adam"]
-            - STATES_PER_WEIGHT["momentum" if group["momentum"] else "sgd"]
-        )
+        kind = "momentum" if group["momentum"] else "sgd"
+        return STATES_PER_WEIGHT["adam"] - STATES_PER_WEIGHT[kind]
     return 0
 
 

@@ -1,6 +1,4 @@
-"""Watches one step, to learn what is held beside the graphs' own tensors at each moment."""
-
-from __future__ import annotations
+"""Profiles one step, to learn what is held beside the graphs' own tensors at each moment."""
 
 import gc
 import threading
@@ -25,7 +23,7 @@ _ALWAYS_SEARCHED, _THEN_EVERY = 32, 32
 
 @dataclass
 class _Moment:
-    """It holds the most that any of its `samples` did, each with some more bytes."""
+    """A stretch of the step, which holds the most that any of its `samples` did, with their extras."""
 
     samples: list[tuple[Sample, int]]
     guessed: int = 0
@@ -42,7 +40,7 @@ class _Call:
 
 
 class StepProfiler:
-    """Its methods are called in the step's order. It keeps no tensor and no autograd node alive."""
+    """Builds a step's trace from calls in the step's order. It keeps no tensor or node alive."""
 
     def __init__(self, device: torch.device) -> None:
         self._model = model_of(device)
@@ -101,9 +99,8 @@ class StepProfiler:
             # The loss may have held both what backward has since freed, and what is still there.
             eager.samples.append((self._latest, waiting + handed))
             both = min(sample.beyond(self._latest), self._latest.beyond(sample))
-            eager.guessed = both + max(
-                eager_estimate.loss_peak(ran, self._model) - waiting - handed, 0
-            )
+            loss = eager_estimate.loss_peak(ran, self._model)
+            eager.guessed = both + max(loss - waiting - handed, 0)
         else:
             eager.guessed = eager_estimate.temporaries(ran, self._model)
         call.end, call.has_backward = len(self._moments) + 1, True
@@ -121,16 +118,14 @@ class StepProfiler:
 
     @property
     def weight_bytes(self) -> int:
-        """Of what this rank trains."""
+        """Returns the bytes of the weights that this rank trains."""
         weights = [leaf for ref in self._leaves if isinstance(leaf := ref(), nn.Parameter)]
         ranks = torch.distributed.get_world_size() if is_distributed() else 1
         return sum(w.nbytes // (ranks if autograd.is_resharded(w) else 1) for w in weights)
 
     def _resolve(self, moment: _Moment) -> Moment:
-        totals = (
-            (self._tracker.held(sample) + more, sample.gradient_bytes)
-            for sample, more in moment.samples
-        )
+        held = self._tracker.held
+        totals = ((held(sample) + more, sample.gradient_bytes) for sample, more in moment.samples)
         seen, gradients = max(totals, key=sum)
         # FSDP gathers weights, and scatters their gradients, through two buffers of their size.
         weights = (weight for ref in moment.weights if (weight := ref()) is not None)
@@ -139,7 +134,7 @@ class StepProfiler:
         return Moment(seen, gradients, moment.guessed + buffers)
 
     def _pass_over(self, until: Node | None) -> list[Node]:
-        """Account for the nodes that backward has run before `until`, and return them."""
+        """Accounts for the nodes that backward has run before `until`, and returns them."""
         ran: list[Node] = []
         while self._order and (node := self._order.pop()) is not until:
             ran.append(node)

@@ -10,8 +10,6 @@ they hear the verdicts at once. Otherwise all hear them at the end of the next s
 costs nothing.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import os
@@ -42,19 +40,19 @@ class RankConsensus:
         self._unheard: tuple[int, Callable[[], None]] | None = None  # a step, and a wait for it
 
     def announce(self) -> None:
-        """This rank will give a verdict on the present step."""
+        """Tells the other ranks that this one will give a verdict on the present step."""
         if (store := default_store()) is not None and not self._announced:
             store.add(self._key(self._step, "pending"), 1)
             self._announced = True
 
     def withdraw(self) -> None:
-        """The step has ended with no backward, or with an exception."""
+        """Takes back the announcement, as when a step ends with no backward or with an exception."""
         if (store := default_store()) is not None and self._announced:
             store.add(self._key(self._step, "pending"), -1)
         self._announced = False
 
     def conclude(self, error: BudgetError | None) -> BudgetError | None:
-        """End the step. Returns what this rank is to raise: the error of the neediest rank, if any."""
+        """Ends the step. Returns what this rank is to raise: the error of the neediest rank, if any."""
         store = default_store()
         if store is None:
             return error

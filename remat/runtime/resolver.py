@@ -1,15 +1,12 @@
-"""The user's budget, in bytes."""
+"""Works out what `budget="fit"` comes to on a device."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 
 from remat.budget import Bytes, Fit, Least, Share
 from remat.device.allocator import allocator_of
 from remat.device.memory import free_bytes
-from remat.plan.allocate import UNLIMITED
 from remat.runtime.optimizers import OptimizerState
 
 # Of the free memory, for fragmentation and for what libraries and the compiler take. An allocator that
@@ -19,7 +16,7 @@ _NEGLIGIBLE = 64
 
 
 class BudgetResolver:
-    """Made before the first step has allocated anything of its own."""
+    """Holds the user's budget. It is made before the first step has allocated anything."""
 
     def __init__(
         self,
@@ -35,27 +32,20 @@ class BudgetResolver:
 
     @property
     def is_given(self) -> bool:
-        """As against "min", which is whatever can be reached."""
+        """Returns whether the budget is a limit, as against "min", which is whatever can be reached."""
         return not isinstance(self._budget, Least)
 
     @property
     def negligible(self) -> int:
-        """A peak that leaves nearly all of the budget to the rest of the step."""
-        target = self.target(0)
-        return target.count // _NEGLIGIBLE if isinstance(target, Bytes) else 0
+        """Returns a peak that leaves nearly all of the budget to the rest of the step."""
+        budget = self.resolve(0)
+        return budget.count // _NEGLIGIBLE if isinstance(budget, Bytes) else 0
 
-    def target(self, weight_bytes: int) -> Bytes | Share | Least:
-        """For a graph that is the whole step."""
+    def resolve(self, weight_bytes: int) -> Bytes | Share | Least:
+        """Returns the budget for a step that trains this many bytes, with "fit" turned into bytes."""
         if not isinstance(self._budget, Fit):
             return self._budget
         room = max(self._usable - self._optimizer.to_come(weight_bytes), 1)
         # Rounded down to five bits, so that a later run is likely to find its plan in the cache.
         dropped = max(room.bit_length() - 5, 0)
         return Bytes(room >> dropped << dropped)
-
-    def resolve(self, least: int, baseline: Callable[[], int], weight_bytes: int) -> int:
-        target = self.target(weight_bytes)
-        if isinstance(target, Share):
-            # The whole is the peak with no budget, however much eager code adds to it.
-            return int(target.fraction * baseline()) if target.fraction < 1 else UNLIMITED
-        return target.count if isinstance(target, Bytes) else least

@@ -1,7 +1,5 @@
 """The sizes that vary between calls of a graph, and the bounds that plans are made for."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -24,6 +22,8 @@ def volume(sizes: Sizes) -> int:
 
 
 class Shapes:
+    """Knows which of a graph's sizes are dynamic, where to read them, and how they have varied."""
+
     def __init__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> None:
         counts: list[Any] = [tensor.numel() for tensor in dynamo.example_tensors(gm)]
         self._counts = {c.node.expr: c for c in counts if isinstance(c, torch.SymInt)}.values()
@@ -61,7 +61,7 @@ class Shapes:
         return sizes
 
     def widen(self, sizes: Sizes, headroom: float) -> Sizes:
-        """At a `headroom` of 1, the declared limits, and twice the volume of what else has varied."""
+        """Returns bounds to plan for: at most the declared limits, and twice the volume of the rest."""
         free = self._varied - self._declared
         far = {name: sizes[name] * 2 ** (1 / len(free)) for name in free}
         far |= {name: self._limits[name] for name in self._declared}
@@ -72,7 +72,7 @@ class Shapes:
         return bounds
 
     def growth(self, sizes: Sizes, bounds: Sizes) -> float:
-        """The most that any of the graph's tensors grows from the first to the second."""
+        """Returns the largest factor by which any tensor grows from `sizes` to `bounds`."""
         ratios = (_at(count, bounds) / max(_at(count, sizes), 1) for count in self._counts)
         return max(1.0, max(ratios, default=1.0))
 

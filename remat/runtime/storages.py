@@ -34,16 +34,15 @@ class _Entry:
 
 @dataclass(frozen=True)
 class Sample:
+    """The storages that were alive at one moment, with their sizes."""
+
     sizes: dict[_Entry, int]
     gradient_bytes: int
 
     def beyond(self, other: Sample) -> int:
-        """The bytes of storages that the other lacks."""
-        return sum(
-            size
-            for entry, size in self.sizes.items()
-            if entry not in other.sizes and not entry.is_left_over
-        )
+        """Returns the bytes of the storages that the other sample lacks."""
+        lacking = (entry for entry in self.sizes if entry not in other.sizes)
+        return sum(self.sizes[entry] for entry in lacking if not entry.is_left_over)
 
 
 class StorageTracker:
@@ -55,7 +54,7 @@ class StorageTracker:
         self._entries: dict[int, _Entry] = {}
 
     def begin(self, is_of_this_step: Callable[[Any], bool]) -> None:
-        """Take stock as the first graph is called. The function is asked about autograd nodes."""
+        """Takes stock as the first graph is called. The function is asked about autograd nodes."""
         tensors = _tensors_in_python()
         self.note(tensors)
         results = (t for t in tensors if _is_computed(t) and not is_of_this_step(_root(t).grad_fn))
@@ -64,7 +63,7 @@ class StorageTracker:
             self._entry(storage, is_new=False).is_left_over = True
 
     def search(self) -> None:
-        """Find what Python code has made and holds. This walks the heap, so it takes a while."""
+        """Finds what Python code has made and holds. This walks the heap, so it takes a while."""
         self.note(_tensors_in_python(), are_new=True)
 
     def note(self, tensors: Iterable[object], *, are_new: bool = False) -> None:
@@ -72,7 +71,7 @@ class StorageTracker:
             self._entry(storage, are_new)
 
     def note_operands(self, tensors: Iterable[object]) -> None:
-        """Of this step's ops. One with a history was made by the step."""
+        """Notes the operands of this step's ops. One that has a history was made by the step."""
         for tensor in tensors:
             for storage in self._storages([tensor]):
                 entry = self._entry(storage, is_new=False)
@@ -85,7 +84,7 @@ class StorageTracker:
                 self._entry(storage, is_new=True).is_planned = True
 
     def note_gradients(self, tensors: Iterable[object]) -> None:
-        """They count even if they are accumulated into, since the next step may start with none."""
+        """Notes gradients. They count even if they existed, since the next step may start with none."""
         for storage in self._storages(tensors):
             self._entry(storage, is_new=True).is_gradient = True
 
@@ -97,7 +96,7 @@ class StorageTracker:
         return Sample(sizes, sum(self._bound(e.nbytes()) for e in entries if e.is_gradient))
 
     def held(self, sample: Sample) -> int:
-        """Above what was held before the step, which must have ended."""
+        """Returns a sample's bytes above what was held before the step, which must have ended."""
         return sum(
             self._bound(max(size - min(entry.bytes_before, entry.nbytes()), 0))
             for entry, size in sample.sizes.items()
@@ -109,9 +108,8 @@ class StorageTracker:
         return entry if entry is not None and entry.ref() is storage else None
 
     def _entry(self, storage: torch.UntypedStorage, is_new: bool) -> _Entry:
-        entry = self._find(storage) or _Entry(
-            weakref.ref(storage), 0 if is_new else storage.nbytes()
-        )
+        bytes_before = 0 if is_new else storage.nbytes()
+        entry = self._find(storage) or _Entry(weakref.ref(storage), bytes_before)
         self._entries[id(storage)] = entry
         return entry
 
@@ -122,13 +120,13 @@ class StorageTracker:
 
 
 def _tensors_in_python() -> list[torch.Tensor]:
-    """An instance refers to its class."""
+    """Finds every live tensor by scanning the Python heap, which takes time in proportion to it."""
     kinds = torch.Tensor, nn.Parameter
     return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
 
 
 def _is_computed(tensor: object) -> bool:
-    """A view of a weight or of an input has a history too, but no memory of its own."""
+    """Returns whether an op made the tensor's memory, as none did for a view of a weight."""
     if not isinstance(tensor, torch.Tensor):
         return False
     return _root(tensor).grad_fn is not None

@@ -1,26 +1,24 @@
 """Puts a whole step in the user's terms: its line in the report, and its error."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 
 from remat.budget import format_bytes
 from remat.compile.advice import GRADIENTS, out_of_reach
+from remat.compile.driver import CompiledPlan, GraphUnit
 from remat.errors import BudgetError
-from remat.plan.allocate import UNLIMITED, Trace
+from remat.plan.allocate import Trace
+from remat.plan.objective import UNLIMITED, Fastest, RunOnce, Usage
 from remat.report.records import Holding, StepReport
-from remat.runtime.menu import Variant
-from remat.runtime.settle import Slot
 
 _OUTSIDE = "tensors between graphs, and of eager code"
 
 
 def summarize(
-    trace: Trace, slots: Sequence[Slot], variants: Sequence[Variant], limit: int
+    trace: Trace, plans: Sequence[CompiledPlan], units: Sequence[GraphUnit | None], limit: int
 ) -> StepReport:
-    usages = [variant.outcome.usage for variant in variants]
-    plain = [slot.menu.plain if slot.menu else slot.lean.outcome.usage for slot in slots]
+    usages = [plan.usage for plan in plans]
+    plain = [_baseline(unit) or plan.usage for plan, unit in zip(plans, units, strict=True)]
     peak, certain = (max(trace.load(usages, guesses=guesses)) for guesses in (True, False))
     caveats = []
     if peak > limit:
@@ -38,8 +36,8 @@ def summarize(
     )
 
 
-def shortfall(trace: Trace, leanest: Sequence[Variant], limit: int) -> BudgetError:
-    usages = [variant.outcome.usage for variant in leanest]
+def shortfall(trace: Trace, leanest: Sequence[CompiledPlan], limit: int) -> BudgetError:
+    usages = [plan.usage for plan in leanest]
     load = trace.load(usages, guesses=False)
     least = max(load)
     at = load.index(least)
@@ -52,4 +50,12 @@ def shortfall(trace: Trace, leanest: Sequence[Variant], limit: int) -> BudgetErr
         elif span.start < at < span.end:
             held["tensors that graphs have to save"] += usage.saved
     holdings = [Holding(what, size) for what, size in held.most_common() if size]
-    return out_of_reach(limit, least, holdings, [variant.outcome.report for variant in leanest])
+    return out_of_reach(limit, least, holdings, [plan.report for plan in leanest])
+
+
+def _baseline(unit: GraphUnit | None) -> Usage | None:
+    """Returns a call's figures with every op run once, as audited if they have been."""
+    if unit is None:
+        return None
+    fastest = unit.prepared.get(Fastest())
+    return fastest if fastest and not fastest.price else unit.estimate(RunOnce())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from remat import pickling
 from remat.device.memory import allocated_bytes, capacity_bytes, main_device
 from remat.eager.checkpoint import checkpoint
 from remat.eager.offload import HOST
@@ -41,6 +42,9 @@ class CheckpointConfig:
         self.offload_dir = checked_folder(self.offload_dir)
         layers = self.checkpoint_layers
         self.checkpoint_layers = [positive_int("a layer index", layer, least=0) for layer in layers]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *pickling.reduced("CheckpointConfig"), vars(self)
 
     @classmethod
     def every_n(cls, n: int) -> CheckpointConfig:
@@ -73,10 +77,7 @@ class CheckpointConfig:
             )
         for layer in layers:
             _unwrap(layer)
-        wrappers, tier = (
-            [],
-            checked_folder(self.offload_dir) or (HOST if self.cpu_offload else None),
-        )
+        wrappers, tier = [], checked_folder(self.offload_dir) or ("" if self.cpu_offload else None)
         for index, layer in enumerate(layers):
             if self.should_checkpoint(index, usage=1.0) and not _is_wrapped(layer):
                 always = self.should_checkpoint(index)
@@ -102,6 +103,7 @@ class Handle:
         self._wrappers = []
 
 
+@pickling.pickled_as("checkpointed_forward")
 def _forward(
     layer: nn.Module,
     own_forward: Callable[..., Any] | None,
@@ -111,13 +113,13 @@ def _forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """As a partial on the instance, this leaves `state_dict` alone, and copies and pickles."""
+    """Checkpoints a layer. As a partial on the instance it leaves `state_dict` alone, and pickles."""
     forward = functools.partial(type(layer).forward, layer) if own_forward is None else own_forward
     if threshold is not None and not torch.compiler.is_dynamo_compiling():
         device = main_device(args)
         if allocated_bytes(device) <= threshold * capacity_bytes(device):
             return forward(*args, **kwargs)
-    return checkpoint(call_with, forward, args, kwargs, offload_dir=tier)
+    return checkpoint(call_with, forward, args, kwargs, offload_dir=HOST if tier == "" else tier)
 
 
 def _is_wrapped(layer: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from remat import pickling
 from remat.strategies.arguments import positive_int, ratio
 
 
@@ -16,6 +17,9 @@ class CheckpointStrategy:
 
     kind: str
     parameter: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced("CheckpointStrategy", self.kind, self.parameter)
 
     @classmethod
     def none(cls) -> CheckpointStrategy:

@@ -10,8 +10,8 @@ from torch import nn
 
 import remat
 from remat import policies
-from remat.budget import Bytes, Least, Share
-from remat.compile.corrector import Corrector, Peaks
+from remat.compile.corrector import Corrector
+from remat.plan.objective import MinPeak, PeakAndSavedLimit, PeakLimit, Usage
 from tests.support import (
     Stack,
     both_compilers,
@@ -149,31 +149,43 @@ def test_a_budget_never_overrules_must():
         measured_peak(Stack(), torch.randn(1024, 16), policy=policy, budget=0.5)
 
 
+def accepts(corrector, simulated, audited):
+    return corrector.accepts(Usage(simulated, 0, 0, price=1), Usage(audited, 0, 0, price=1))
+
+
+def next_objective(corrector):
+    return next((each.objective for each in corrector), None)
+
+
 def test_an_overrun_lowers_the_target_by_the_simulations_error():
-    rounds = Corrector(Bytes(1000))
-    assert not rounds.accepts(Peaks(simulated=990, real=1090, costs_time=True))
-    assert rounds.target == Bytes(890)
-    assert rounds.accepts(Peaks(simulated=890, real=990, costs_time=True))
+    corrector = Corrector(PeakLimit(1000))
+    assert not accepts(corrector, simulated=990, audited=1090)
+    assert next_objective(corrector) == PeakLimit(890)
+    assert accepts(corrector, simulated=890, audited=990)
 
 
 def test_a_plan_that_wastes_its_budget_is_kept_if_a_larger_one_overruns():
-    rounds, small = Corrector(Bytes(1000)), Peaks(simulated=1000, real=800, costs_time=True)
-    assert not rounds.accepts(small)
-    assert not rounds.accepts(Peaks(simulated=1190, real=1100, costs_time=True))
-    assert rounds.target == Bytes(990)
-    assert rounds.accepts(small)
+    corrector = Corrector(PeakLimit(1000))
+    assert not accepts(corrector, simulated=1000, audited=800)
+    assert not accepts(corrector, simulated=1190, audited=1100)
+    assert next_objective(corrector) == PeakLimit(990)
+    assert accepts(corrector, simulated=1000, audited=800)
 
 
 def test_rounds_that_keep_overrunning_end_at_the_smallest_plan():
-    rounds = Corrector(Share(0.5))
-    assert not rounds.accepts(Peaks(2000, 2000, costs_time=False))
+    corrector = Corrector(PeakLimit(1000))
     for _ in range(5):
-        outcome = Peaks(rounds.target.count, 1001, costs_time=True)
-        assert not rounds.is_hopeless
-        assert not rounds.accepts(outcome)
-    assert rounds.target == Least()
-    assert not rounds.accepts(outcome)
-    assert rounds.is_hopeless
+        assert not accepts(corrector, next_objective(corrector).peak, 1001)
+    assert next_objective(corrector) == MinPeak()
+    assert not accepts(corrector, 900, 1001)
+    assert next_objective(corrector) is None
+
+
+def test_a_part_of_a_step_is_planned_again_for_what_it_took_beyond_its_room():
+    corrector = Corrector(PeakAndSavedLimit(100, 50), room=Usage(100, 50, 100))
+    assert not corrector.accepts(Usage(90, 48, 95), Usage(90, 53, 107))
+    assert next_objective(corrector) == PeakAndSavedLimit(88, 45)
+    assert corrector.accepts(Usage(80, 45, 88), Usage(80, 50, 100))
 
 
 @needs_cuda

@@ -327,7 +327,7 @@ def test_a_step_observed_while_accumulating_also_fits_with_fresh_gradients():
 
 def test_plans_are_made_under_the_autocast_that_was_traced():
     model, x, budget = Stack(6), rows(N), 24 * UNIT
-    per_block(model, backend := remat.remat_backend(budget=budget, compiler="aten"))
+    per_block(model, remat.remat_backend(budget=budget, compiler="aten"))
 
     def step():
         with torch.autocast("cpu", torch.bfloat16):
@@ -338,7 +338,6 @@ def test_plans_are_made_under_the_autocast_that_was_traced():
 
     gradients = []
     step()
-    backend.report()  # settles, outside autocast
     assert 0.7 * budget <= peak_bytes(step) <= budget
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 

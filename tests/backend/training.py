@@ -1,6 +1,9 @@
 """Models whose step is more than one graph, and a loop that measures each step."""
 
 import copy
+import logging
+import re
+from collections import Counter
 
 import torch
 from torch import nn
@@ -83,5 +86,21 @@ class Training:
         return [self.step(x) for _ in range(count)]
 
 
+class Stages(logging.Handler):
+    """Counts the stages that remat has logged, by their first word."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def emit(self, record):
+        self.counts[re.match(r"\w+", record.getMessage())[0]] += 1
+
+
+stages = Stages()
+logging.getLogger("remat").addHandler(stages)
+logging.getLogger("remat").setLevel(logging.DEBUG)
+
+
 def compiles():
-    return torch._dynamo.utils.counters["aot_autograd"]["total"]
+    return stages.counts["compile"] + stages.counts["load"]

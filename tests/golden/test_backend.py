@@ -483,15 +483,27 @@ def test_slicing_on_aten():
 forward(primals_1: float32[256, 4], primals_2: float32[4, 128]):
   full_default = full([], 1, dtype=float32, device=cpu)
   t = t(primals_1)
-  sliced_default = loop_0([t, primals_1, primals_2, full_default], [], slice_length=86)
-  getitem = getitem(sliced_default, 0)
-  getitem_1 = getitem(sliced_default, 1)
+  loop = loop_0([t, primals_1, primals_2, full_default], [], slice_length=86)
+  getitem = getitem(loop, 0)
+  getitem_1 = getitem(loop, 1)
   return getitem, getitem_1
 backward(getitem_1: float32[4, 128], tangents_1: float32[]):
   mul_tensor = mul(getitem_1, tangents_1)
   return None, mul_tensor
 loop_0:
-  gASVPwQAAAAAAACMGHJlbWF0LmdyYXBoLnNsaWNpbmcubG9vcJSMBExvb3CUk5QpgZR9lCiMBmxlbmd0aJRNAAGMB3N5bWJvbHOUKYwIb3BlcmFuZHOUKGgAjARQb3J0lJOUKYGUfZQojAVzaGFwZZRLBE0AAYaUjAdzdHJpZGVzlEsBSwSGlIwFZHR5cGWUjAV0b3JjaJSMB2Zsb2F0MzKUk5SMBmRldmljZZSMBXRvcmNolIwGZGV2aWNllJOUjANjcHWUhZRSlIwEYXhpc5SMGHJlbWF0LmdyYXBoLnNsaWNpbmcuYXhpc5SMBEF4aXOUk5QpgZR9lCiMA2RpbZRLAYwFb3V0ZXKUSwGMBWlubmVylEsBjARza2lwlEsAjAR0cmltlEsAdWKMBXBhcnRzlCl1YmgJKYGUfZQoaAxNAAFLBIaUaA5LBEsBhpRoEGgTaBRoF4wDY3B1lIWUUpRoG2geKYGUfZQoaCFLAGgiSwFoI0sBaCRLAGglSwB1YmgmKXViaAkpgZR9lChoDEsES4CGlGgOS4BLAYaUaBBoE2gUaBeMA2NwdZSFlFKUaBtOaCYpdWJoCSmBlH2UKGgMKWgOKWgQaBNoFGgXjANjcHWUhZRSlGgbTmgmKXVidJSMBGJvZHmUKGgAjAtJbnN0cnVjdGlvbpSTlCmBlH2UKIwEbmFtZZSMD2F0ZW4ubW0uZGVmYXVsdJSMCWFyZ3VtZW50c5RoAIwDUmVmlJOUKYGUfZSMBm51bWJlcpRLAXNiaEYpgZR9lGhJSwJzYoaUfZSGlHViaD8pgZR9lChoQowQYXRlbi5zaW4uZGVmYXVsdJRoRGhGKYGUfZRoSUsEc2KFlH2UhpR1Ymg/KYGUfZQoaEKMEGF0ZW4uc3VtLmRlZmF1bHSUaERoRimBlH2UaElLBXNihZR9lGgQaBNzhpR1Ymg/KYGUfZQoaEKME2F0ZW4uZXhwYW5kLmRlZmF1bHSUaERoRimBlH2UaElLA3NiXZQojBFzeW1weS5jb3JlLnN5bWJvbJSMBlN5bWJvbJSTlIwMc2xpY2VfbGVuZ3RolIWUfZSMB2ludGVnZXKUiHOSlEuAZYaUfZSGlHViaD8pgZR9lChoQowQYXRlbi5jb3MuZGVmYXVsdJRoRGhShZR9lIaUdWJoPymBlH2UKGhCjA9hdGVuLm11bC5UZW5zb3KUaERoRimBlH2UaElLB3NiaEYpgZR9lGhJSwhzYoaUfZSGlHVidJSMB3Jlc3VsdHOUaAkpgZR9lChoDCloDiloEGgTaBRoF4wDY3B1lIWUUpRoG05oJmhGKYGUfZRoSUsGc2KFlHViaAkpgZR9lChoDEsES4CGlGgOS4BLAYaUaBBoE2gUaBeMA2NwdZSFlFKUaBtOaCZoRimBlH2UaElLAHNiaEYpgZR9lGhJSwlzYoaUdWKGlIwGbWFyZ2lulEsAdWIu""",
+  operand_0 = Port(shape=[4, 256], strides=[1, 4], dtype=torch.float32, device=torch.device('cpu'), axis=Axis(dim=1))
+  operand_1 = Port(shape=[256, 4], strides=[4, 1], dtype=torch.float32, device=torch.device('cpu'), axis=Axis(dim=0))
+  operand_2 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None)
+  operand_3 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None)
+  mm = aten.mm.default(operand_1, operand_2)
+  sin = aten.sin.default(mm)
+  sum_1 = aten.sum.default(sin, dtype=torch.float32)
+  expand = aten.expand.default(operand_3, [slice_length, 128])
+  cos = aten.cos.default(mm)
+  mul = aten.mul.Tensor(expand, cos)
+  result_0 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None, parts=[sum_1])
+  result_1 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None, parts=[operand_0, mul])
+  slices = Loop(length=256, symbols=[], margin=0)""",
     )
 
 
@@ -502,15 +514,27 @@ def test_slicing_on_inductor():
 forward(primals_1: float32[256, 4], primals_2: float32[4, 128]):
   full_default = full([], 1, dtype=float32, device=cpu)
   permute = permute(primals_1, [1, 0])
-  sliced_by_inductor_default = loop_0([permute, primals_1, primals_2, full_default], [], slice_length=128)
-  getitem = getitem(sliced_by_inductor_default, 0)
-  getitem_1 = getitem(sliced_by_inductor_default, 1)
+  loop = loop_0([permute, primals_1, primals_2, full_default], [], slice_length=128)
+  getitem = getitem(loop, 0)
+  getitem_1 = getitem(loop, 1)
   return getitem, getitem_1
 backward(getitem_1: float32[4, 128], tangents_1: float32[]):
   mul_tensor = mul(getitem_1, tangents_1)
   return None, mul_tensor
 loop_0:
-  gASVPwQAAAAAAACMGHJlbWF0LmdyYXBoLnNsaWNpbmcubG9vcJSMBExvb3CUk5QpgZR9lCiMBmxlbmd0aJRNAAGMB3N5bWJvbHOUKYwIb3BlcmFuZHOUKGgAjARQb3J0lJOUKYGUfZQojAVzaGFwZZRLBE0AAYaUjAdzdHJpZGVzlEsBSwSGlIwFZHR5cGWUjAV0b3JjaJSMB2Zsb2F0MzKUk5SMBmRldmljZZSMBXRvcmNolIwGZGV2aWNllJOUjANjcHWUhZRSlIwEYXhpc5SMGHJlbWF0LmdyYXBoLnNsaWNpbmcuYXhpc5SMBEF4aXOUk5QpgZR9lCiMA2RpbZRLAYwFb3V0ZXKUSwGMBWlubmVylEsBjARza2lwlEsAjAR0cmltlEsAdWKMBXBhcnRzlCl1YmgJKYGUfZQoaAxNAAFLBIaUaA5LBEsBhpRoEGgTaBRoF4wDY3B1lIWUUpRoG2geKYGUfZQoaCFLAGgiSwFoI0sBaCRLAGglSwB1YmgmKXViaAkpgZR9lChoDEsES4CGlGgOS4BLAYaUaBBoE2gUaBeMA2NwdZSFlFKUaBtOaCYpdWJoCSmBlH2UKGgMKWgOKWgQaBNoFGgXjANjcHWUhZRSlGgbTmgmKXVidJSMBGJvZHmUKGgAjAtJbnN0cnVjdGlvbpSTlCmBlH2UKIwEbmFtZZSMD2F0ZW4ubW0uZGVmYXVsdJSMCWFyZ3VtZW50c5RoAIwDUmVmlJOUKYGUfZSMBm51bWJlcpRLAXNiaEYpgZR9lGhJSwJzYoaUfZSGlHViaD8pgZR9lChoQowQYXRlbi5zaW4uZGVmYXVsdJRoRGhGKYGUfZRoSUsEc2KFlH2UhpR1Ymg/KYGUfZQoaEKMEGF0ZW4uc3VtLmRlZmF1bHSUaERoRimBlH2UaElLBXNihZR9lGgQaBNzhpR1Ymg/KYGUfZQoaEKME2F0ZW4uZXhwYW5kLmRlZmF1bHSUaERoRimBlH2UaElLA3NiXZQojBFzeW1weS5jb3JlLnN5bWJvbJSMBlN5bWJvbJSTlIwMc2xpY2VfbGVuZ3RolIWUfZSMB2ludGVnZXKUiHOSlEuAZYaUfZSGlHViaD8pgZR9lChoQowQYXRlbi5jb3MuZGVmYXVsdJRoRGhShZR9lIaUdWJoPymBlH2UKGhCjA9hdGVuLm11bC5UZW5zb3KUaERoRimBlH2UaElLB3NiaEYpgZR9lGhJSwhzYoaUfZSGlHVidJSMB3Jlc3VsdHOUaAkpgZR9lChoDCloDiloEGgTaBRoF4wDY3B1lIWUUpRoG05oJmhGKYGUfZRoSUsGc2KFlHViaAkpgZR9lChoDEsES4CGlGgOS4BLAYaUaBBoE2gUaBeMA2NwdZSFlFKUaBtOaCZoRimBlH2UaElLAHNiaEYpgZR9lGhJSwlzYoaUdWKGlIwGbWFyZ2lulEsAdWIu""",
+  operand_0 = Port(shape=[4, 256], strides=[1, 4], dtype=torch.float32, device=torch.device('cpu'), axis=Axis(dim=1))
+  operand_1 = Port(shape=[256, 4], strides=[4, 1], dtype=torch.float32, device=torch.device('cpu'), axis=Axis(dim=0))
+  operand_2 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None)
+  operand_3 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None)
+  mm = aten.mm.default(operand_1, operand_2)
+  sin = aten.sin.default(mm)
+  sum_1 = aten.sum.default(sin, dtype=torch.float32)
+  expand = aten.expand.default(operand_3, [slice_length, 128])
+  cos = aten.cos.default(mm)
+  mul = aten.mul.Tensor(expand, cos)
+  result_0 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None, parts=[sum_1])
+  result_1 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None, parts=[operand_0, mul])
+  slices = Loop(length=256, symbols=[], margin=0)""",
     )
 
 
@@ -520,15 +544,15 @@ def test_offload_on_aten(tmp_path):
         """\
 forward(primals_1: float32[64, 8], primals_2: float32[8, 8]):
   mm = mm(primals_1, primals_2)
-  mm_sent = offload_start(tensor=mm)
+  mm_offloading = offload_start(tensor=mm)
   sin = sin(mm)
   sum_1 = sum(sin)
-  mm_away = offload_wait(handle=mm_sent, tensor=mm)
-  return sum_1, primals_1, mm_away
-backward(primals_1: float32[64, 8], mm_away: uint8[1], tangents_1: float32[]):
-  mm_coming = reload_start(handle=mm_away)
-  mm_back = reload_wait(handle=mm_coming, size=[64, 8], stride=[8, 1], dtype=float32, device=cpu)
-  cos = cos(mm_back)
+  mm_offloaded = offload_wait(handle=mm_offloading, tensor=mm)
+  return sum_1, primals_1, mm_offloaded
+backward(primals_1: float32[64, 8], mm_offloaded: uint8[1], tangents_1: float32[]):
+  mm_reloading = reload_start(handle=mm_offloaded)
+  mm_reloaded = reload_wait(handle=mm_reloading, size=[64, 8], stride=[8, 1], dtype=float32, device=cpu)
+  cos = cos(mm_reloaded)
   expand = expand(tangents_1, [64, 8])
   mul = mul(expand, cos)
   t = t(primals_1)
@@ -543,16 +567,16 @@ def test_offload_on_inductor(tmp_path):
         """\
 forward(primals_1: float32[64, 8], primals_2: float32[8, 8]):
   mm = mm(primals_1, primals_2)
-  mm_sent = offload_start(tensor=mm)
+  mm_offloading = offload_start(tensor=mm)
   sin = sin(mm)
   sum_1 = sum(sin)
-  mm_away = offload_wait(handle=mm_sent, tensor=mm)
-  return sum_1, primals_1, mm_away
-backward(primals_1: float32[64, 8], mm_away: uint8[1], tangents_1: float32[]):
-  mm_coming = reload_start(handle=mm_away)
-  mm_back = reload_wait(handle=mm_coming, size=[64, 8], stride=[8, 1], dtype=float32, device=cpu)
+  mm_offloaded = offload_wait(handle=mm_offloading, tensor=mm)
+  return sum_1, primals_1, mm_offloaded
+backward(primals_1: float32[64, 8], mm_offloaded: uint8[1], tangents_1: float32[]):
+  mm_reloading = reload_start(handle=mm_offloaded)
+  mm_reloaded = reload_wait(handle=mm_reloading, size=[64, 8], stride=[8, 1], dtype=float32, device=cpu)
   expand = expand(tangents_1, [64, 8])
-  cos = cos(mm_back)
+  cos = cos(mm_reloaded)
   mul = mul(expand, cos)
   permute = permute(primals_1, [1, 0])
   mm_1 = mm(permute, mul)

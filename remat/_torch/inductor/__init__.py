@@ -1,7 +1,5 @@
 """Inductor's entry points. The modules here hold every change that remat makes to its compiles."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -13,6 +11,8 @@ import torch
 from torch import fx
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.utils import get_metrics_context
+from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import default_partition
 from torch._inductor import inductor_prims, lowering, virtualized
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
@@ -20,21 +20,50 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.exc import InvalidCxxCompiler
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from remat._torch import dynamo
 from remat._torch.aot import FakeTensorMode, expression_hint, planning_for
-
-__all__ = ["CustomPartitionerFn", "compile_fx", "compile_fx_inner"]
+from remat._torch.inductor.patches import Keyed
+from remat.errors import RematError
 
 T = TypeVar("T")
 
 V: Any = virtualized.V  # the graph being compiled, whose scheduler remat adjusts
 
 
-def has_cpp_compiler() -> bool:
+def front_end(
+    gm: fx.GraphModule,
+    inputs: Any,
+    partition_fn: Any = None,
+    compile_pass: Callable[..., Any] = compile_fx_inner,
+    cache_key: str = "remat",
+) -> Callable[..., Any]:
+    """Runs AOTAutograd as Inductor does, with `compile_pass` for each graph that comes of it."""
+    if all(value.device.type == "cpu" for value in inputs if isinstance(value, torch.Tensor)):
+        _require_cpp_compiler()
+    patches = {"custom_partitioner_fn": _Partitioner(partition_fn or default_partition, cache_key)}
+    # Backward has to be audited before forward runs. What it may overwrite is set by `donating`.
+    with functorch_config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+        compiled: Any = compile_fx(gm, inputs, compile_pass, patches)
+    return dynamo.with_random_inputs_as_traced(gm, compiled)
+
+
+class _Partitioner(Keyed, CustomPartitionerFn):
+    def __init__(self, function: Callable[..., Any], key: str) -> None:
+        self._function, self.key = function, key
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
+        options.pop("compiler", None)
+        return self._function(gm, joint_inputs, **options)
+
+
+def _require_cpp_compiler() -> None:
     try:
         get_cpp_compiler()
     except InvalidCxxCompiler:
-        return False
-    return True
+        raise RematError(
+            "Inductor needs a C++ compiler on the CPU, and none was found. Install g++ or "
+            'clang++ (or set CXX), or pass compiler="aten" to remat_backend.'
+        ) from None
 
 
 def has_lowering(op: object) -> bool:
@@ -54,16 +83,15 @@ def with_stride_order(tensor: fx.Node, graph: fx.Graph, strides: tuple[int, ...]
 
 
 def keep_output_strides(graph: fx.Graph, positions: list[int]) -> None:
-    """Inductor keeps the traced strides only of the outputs that it takes the user to see."""
+    """Makes Inductor keep the traced strides of these outputs, as it does of those the user sees."""
     meta = graph.output_node().meta
-    meta["user_visible_output_idxs"] = sorted(
-        {*meta.get("user_visible_output_idxs", ()), *positions}
-    )
+    visible = {*meta.get("user_visible_output_idxs", ()), *positions}
+    meta["user_visible_output_idxs"] = sorted(visible)
 
 
 @contextlib.contextmanager
 def donating(positions: list[int]) -> Iterator[None]:
-    """Let a backward compiled here overwrite these inputs, without AOTAutograd's runtime knowing.
+    """Lets a backward compiled here overwrite these inputs, without AOTAutograd's runtime knowing.
 
     If it knew, it would refuse `retain_graph=True`.
     """
@@ -77,7 +105,7 @@ def donating(positions: list[int]) -> Iterator[None]:
 
 
 def size_hint(expr: Any) -> int:
-    """A size in the graph being compiled, at the bounds that it was planned for."""
+    """Returns a size in the graph being compiled, at the bounds that it was planned for."""
     return expression_hint(expr, V.graph.sizevars.shape_env)
 
 
@@ -86,7 +114,7 @@ def buffer_bytes(buffer: Any) -> int:
 
 
 def run_in_clean_thread(action: Callable[[], T]) -> T:
-    """Compile with the caller's settings, in a thread free of its compile, modes and profiler."""
+    """Runs a compile with the caller's settings, in a thread free of its compile, modes and profiler."""
 
     def work() -> T:
         torch.get_num_threads()  # makes this thread adopt the process's setting

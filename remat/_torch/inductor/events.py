@@ -3,8 +3,6 @@
 A line that is not known here may allocate, so it is an error.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -5,8 +5,6 @@ or three times as long in some kernels as in others. This gives the same numbers
 Philox4x32-10 (Salmon et al., 2011), keyed by the seed, with the element's offset as the counter.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

@@ -5,8 +5,6 @@ which keeps the op's inputs alive in place of its output. Both are ruled out acr
 and everything between two of those fuses as usual.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 
@@ -42,7 +40,7 @@ vars(_realize).update(
 
 
 def fuse_only_nearby(patches: Patches, scheduled: list[Any]) -> None:
-    """A Triton template stands for a library kernel too, but may take in the ops that follow it."""
+    """Forbids fusion across library kernels. A Triton template is one, but may take in later ops."""
     scheduler, count = V.graph.scheduler, len(scheduled)
     runs, run = {}, 0
     for node in scheduled:
@@ -58,7 +56,7 @@ def fuse_only_nearby(patches: Patches, scheduled: list[Any]) -> None:
 
 
 def free_promptly(patches: Patches, threshold: int, owned: Collection[str]) -> None:
-    """On the CPU, consecutive kernels become one call, which frees nothing until it returns.
+    """Breaks up long groups of CPU kernels, which become one call that frees nothing until it returns.
 
     End the call once `threshold` bytes are waiting to be freed. Of the inputs, the `owned` ones count.
     """
@@ -70,9 +68,8 @@ def free_promptly(patches: Patches, threshold: int, owned: Collection[str]) -> N
 
     def ready_to_flush(has_too_many_arguments: Any) -> bool:
         names = scheduler.buffer_names_to_free - graph.removed_buffers - graph.wrapper_code.freed
-        buffers = [
-            graph.try_get_buffer(n) for n in names if n in owned or n not in graph.graph_inputs
-        ]
+        freeable = (name for name in names if name in owned or name not in graph.graph_inputs)
+        buffers = map(graph.try_get_buffer, freeable)
         waiting = sum(buffer_bytes(b) for b in buffers if b is not None and b.has_tensor_output())
         return waiting >= threshold or has_too_many_arguments()
 
@@ -80,7 +77,7 @@ def free_promptly(patches: Patches, threshold: int, owned: Collection[str]) -> N
 
 
 def protect_tensors_in_flight(patches: Patches, transfers: Collection[object]) -> None:
-    """Inductor must not reuse the first operand or the result of a transfer, which it takes for dead."""
+    """Keeps Inductor from reusing a transfer's first operand or its result, which it takes for dead."""
     protected: set[str] = set()
     for kernel in (node.node for node in V.graph.scheduler.nodes if node.is_extern()):
         if getattr(kernel, "op_overload", None) in transfers:
@@ -90,7 +87,7 @@ def protect_tensors_in_flight(patches: Patches, transfers: Collection[object]) -
     V.graph.never_reuse_buffers.update(protected)
 
     def free_at_once(stock: Any, buffer: Any) -> None:
-        """Inductor would keep to the end what it may not reuse."""
+        """Frees a protected buffer, which Inductor would keep to the end since it may not reuse it."""
         if buffer.get_name() in protected and buffer.get_name() not in code.freed:
             code.freed.add(buffer.get_name())
             code.writeline(wrapper.FreeLine(code, buffer))
@@ -101,7 +98,7 @@ def protect_tensors_in_flight(patches: Patches, transfers: Collection[object]) -
 
 
 def protect_retained_inputs(patches: Patches) -> None:
-    """Under `retain_graph=True`, a saved tensor is copied before a kernel writes over it."""
+    """Has a saved tensor copied before a kernel writes over it, under `retain_graph=True`."""
     graph, code = V.graph, V.graph.wrapper_code
 
     def copy_and_overwrite(stock: Any, source: Any, result: Any) -> None:
@@ -117,7 +114,6 @@ def protect_retained_inputs(patches: Patches) -> None:
 
 
 def build_no_kernels() -> None:
-    """The generated module will load at once, and cannot run."""
-    V.graph.wrapper_code.header.writeline(
-        "import unittest.mock; async_compile = unittest.mock.Mock()"
-    )
+    """Makes the generated module load at once, with no kernels, so that it cannot run."""
+    header = V.graph.wrapper_code.header
+    header.writeline("import unittest.mock; async_compile = unittest.mock.Mock()")

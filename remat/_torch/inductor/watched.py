@@ -1,7 +1,5 @@
 """Runs Inductor on one flat graph, with its scheduler held to the graph's order and its code audited."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
@@ -44,8 +42,8 @@ class Auditor(Protocol):
     def reuse_rule(self, events: Sequence[Event]) -> Callable[[int, int, int], bool]:
         """Returns `may_reuse(freed, needed, nbytes)`, which takes two positions among the events."""
 
-    def conclude(self, events: Sequence[Event], outputs: Sequence[str | None]) -> str:
-        """Takes the final events, before any kernel is built, and returns its findings as one line."""
+    def conclude(self, events: Sequence[Event], outputs: Sequence[str | None]) -> tuple[str, bool]:
+        """Takes the final events. Returns its findings as one line, and whether to build kernels."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,6 @@ class Steering:
     owned: Collection[str]  # the inputs that the graph frees
     transfers: Collection[object]  # the ops that leave a tensor in flight
     is_on_gpu: bool
-    builds: bool = True  # a compile that builds no kernels cannot run
 
 
 def compile_watched(
@@ -85,8 +82,6 @@ def compile_watched(
             scheduling.protect_retained_inputs(patches)
             scheduling.protect_tensors_in_flight(patches, steering.transfers)
             _watch(patches, auditor)
-            if not steering.builds:
-                scheduling.build_no_kernels()
         return scheduled
 
     passes = {
@@ -164,14 +159,17 @@ def _watch(patches: Patches, auditor: Auditor) -> None:
         if missed := next((node for node in called if node not in marked), None):
             raise cannot_audit(f"it did not show when {missed.get_name()} runs")
         final = list(chain.from_iterable(events.read(code.lines)))
-        code.header.writeline(_MARKER + auditor.conclude(final, events.output_names()))
+        findings, builds = auditor.conclude(final, events.output_names())
+        code.header.writeline(_MARKER + findings)
+        if not builds:
+            scheduling.build_no_kernels()
 
     patches.replace(scheduler, "free_buffers", mark_and_free)
     patches.replace(code, "run_wrapper_ir_passes", plan_and_audit)
 
 
 def _limit_reuse(patches: Patches, code: Any, auditor: Auditor) -> None:
-    """A buffer that waits to be reused is still held. Inductor's own test of that ignores scratch."""
+    """Lets the auditor say which freed buffers wait for reuse, since Inductor ignores scratch space."""
     by_line = events.read(code.lines)
     starts = accumulate(map(len, by_line), initial=0)
     positions = dict(zip(map(id, code.lines), starts, strict=False))

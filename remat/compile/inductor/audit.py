@@ -32,7 +32,7 @@ from remat.passes.transfers import INCOMING_KEY
 
 @dataclass(frozen=True)
 class LiveIns:
-    """What a graph starts with."""
+    """The memory that is held as a graph starts."""
 
     model: DeviceModel
     fixed: int = 0  # bytes that stay whatever the graph does
@@ -49,7 +49,7 @@ def distinct_bytes(storages: Iterable[tuple[int, int]]) -> int:
 
 @dataclass(frozen=True)
 class MemoryProfile:
-    """What an audit finds."""
+    """A graph's peak and outputs, as an audit finds them."""
 
     peak: int
     outputs: list[tuple[int, int]]  # the storage and size of each
@@ -62,13 +62,13 @@ class MemoryProfile:
 
 @dataclass(frozen=True)
 class Auditor:
-    """Audits one compile, and calls `found` before any of its kernels is built."""
+    """Audits one compile, and asks `builds` whether its kernels are worth building."""
 
     live_ins: LiveIns
-    found: Callable[[MemoryProfile], None]
+    builds: Callable[[MemoryProfile], bool]
 
     def reuse_rule(self, events: Sequence[Event]) -> Callable[[int, int, int], bool]:
-        """A freed buffer may wait for a later use only if that does not raise the peak."""
+        """Returns the rule that a freed buffer may wait for reuse only if the peak does not rise."""
         liveness = _Liveness(self.live_ins, events)
         memory, peak = liveness.memory, max(liveness.memory)
 
@@ -82,11 +82,10 @@ class Auditor:
 
         return may_reuse
 
-    def conclude(self, events: Sequence[Event], outputs: Sequence[str | None]) -> str:
+    def conclude(self, events: Sequence[Event], outputs: Sequence[str | None]) -> tuple[str, bool]:
         liveness = _Liveness(self.live_ins, events)
         profile = MemoryProfile(max(liveness.memory), list(map(liveness.storage_of, outputs)))
-        self.found(profile)
-        return json.dumps(asdict(profile))
+        return json.dumps(asdict(profile)), self.builds(profile)
 
 
 class _Liveness:
@@ -143,7 +142,7 @@ class _Liveness:
         self.memory.append(self._held + _scratch(call, self._model))
 
     def _hold_in_handle(self, call: LibraryCall, node: fx.Node) -> None:
-        """A tensor in flight lives as long as the ticket of its transfer."""
+        """Keeps a tensor in flight alive for as long as the handle of its transfer."""
         if node.target is offload.OFFLOAD_START:
             held = self._storages(call.inputs[:1])
         else:
@@ -173,7 +172,7 @@ class _Liveness:
 
 
 def _scratch(call: LibraryCall, model: DeviceModel) -> int:
-    """Measured with the strides that Inductor chose, which need not be the traced ones."""
+    """Returns a kernel's scratch space at the strides that Inductor chose, not the traced ones."""
     node = call.node
     if node is None or node.op != "call_function" or nodes.is_view(node):
         return 0

@@ -1,7 +1,5 @@
 """What Inductor will make of each op."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -34,15 +32,14 @@ def kind(node: fx.Node) -> Kind:
 
 
 def scratch(node: fx.Node, model: DeviceModel) -> int:
-    """On the CPU, Inductor hands convolutions their tensors with the channels last."""
+    """Returns an op's scratch space. On the CPU, Inductor hands convolutions channels-last tensors."""
     if not ops.has(node.target, Trait.CONVOLUTION) or model.is_gpu:
         return scratch_bytes(node, model)
     inputs = [arg for arg in node.all_input_nodes if nodes.base_of(arg).op == "placeholder"]
     images = [tensor for arg in inputs for tensor in nodes.tensors(arg) if tensor.dim() == 4]
     copies = sum(TensorMeta.of(image).nbytes for image in images)
-    return copies + scratch_bytes(
-        node, model, tree_map_only(torch.Tensor, _channels_last, operands_of(node))
-    )
+    operands = tree_map_only(torch.Tensor, _channels_last, operands_of(node))
+    return copies + scratch_bytes(node, model, operands)
 
 
 def _channels_last(tensor: torch.Tensor) -> Any:
@@ -55,5 +52,5 @@ def _channels_last(tensor: torch.Tensor) -> Any:
 
 
 def fix_layout(graph: fx.Graph, node: fx.Node) -> fx.Node:
-    """Inductor knows which strides an op needs only when it is called directly."""
+    """Pins the strides of a replayed op's operand, which Inductor does only for a direct call."""
     return inductor.with_stride_order(node, graph, TensorMeta.of(node.meta["val"]).stride)

@@ -1,7 +1,5 @@
 """Compiles the bodies of loops over slices. Each is a graph of its own, so no slices can be fused."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +17,6 @@ from remat.compile.inductor.audit import LiveIns, distinct_bytes
 from remat.compile.inductor.steered import compile_steered
 from remat.device.model import model_of
 from remat.graph import nodes
-from remat.plan.problem import ChunkConfig
 
 
 @dataclass(frozen=True)
@@ -30,10 +27,10 @@ class _Kernels:
 
 
 class _Body:
-    """A slice's length is symbolic, so one compile serves every cut and every length of the axis."""
+    """A loop's compiled body. A slice's length is symbolic, so one compile serves every length."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, loop: Loop, builds: bool = True) -> None:
+        self._loop, self._builds = loop, builds
         self._compiled: dict[tuple[int, ...], _Kernels] = {}
         self._chosen: dict[tuple[int, ...], _Kernels] = {}
 
@@ -58,13 +55,10 @@ class _Body:
             added = list(products(self._loop, body.graph))
         largest = max(map(nodes.nbytes, body.graph.find_nodes(op="output")[0].all_input_nodes))
         model = model_of(self._loop.results[0].device)
+        inputs = [node.meta["val"] for node in body.graph.find_nodes(op="placeholder")]
+        key, builds = f"{values} {self._builds}", lambda profile: self._builds
         run, profile = compile_steered(
-            body,
-            [node.meta["val"] for node in body.graph.find_nodes(op="placeholder")],
-            LiveIns(model),
-            expected_peak=largest,
-            sizes={str(symbol): value for symbol, value in values.items()},
-            is_inference=True,
+            body, inputs, LiveIns(model), largest, builds, key, is_inference=True
         )
         product = max((product_bytes(each, model) for each in added), default=0)
         adding = distinct_bytes(profile.outputs) + product
@@ -75,8 +69,8 @@ _body_of = functools.cache(_Body)
 COMPILED = define_loop_op("sliced_by_inductor", _body_of)
 
 
-def audited_scratch(node: fx.Node, config: ChunkConfig) -> int:
-    """What a loop really takes. This compiles its body."""
+def audited_scratch(node: fx.Node, longest: int, builds: bool = True) -> int:
+    """Returns what a loop really takes with slices of this length, by compiling its body."""
     loop, sizes = loop_of(node)
-    slices = kinds_of_slice(loop, sizes, config.longest)
-    return max(_body_of(loop).compile(each.values).peak for each in slices)
+    body = _body_of(loop) if builds else _body_of(loop, builds=False)
+    return max(body.compile(each.values).peak for each in kinds_of_slice(loop, sizes, longest))

@@ -1,15 +1,13 @@
-"""Inductor's compile of one flat graph, held to its order and audited."""
+"""Compiles one flat graph with Inductor, held to the graph's order and audited."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from remat import ops
-from remat._torch import inductor, tree_leaves
+from remat._torch import aot, inductor, tree_leaves
 from remat._torch.inductor.watched import Steering, compile_watched
 from remat._torch.settings import library_settings
 from remat.compile import cache
@@ -25,31 +23,27 @@ def compile_steered(
     gm: fx.GraphModule,
     inputs: Sequence[Any],
     live_ins: LiveIns,
-    *,
     expected_peak: int,
-    sizes: Mapping[str, int],
-    found: Callable[[MemoryProfile], None] = lambda profile: None,
-    builds: bool = True,
+    builds: Callable[[MemoryProfile], bool],
+    builds_key: str,
     **options: Any,
 ) -> tuple[Any, MemoryProfile]:
-    """The footprint is for these `sizes`. Unless it is cached, it is `found` before any kernel is built.
+    """Returns the compiled graph and its audit, for the sizes that are being planned for.
 
-    A compile that `builds` no kernels cannot run.
+    It can run only if `builds` says so of the audit. `builds_key` stands for that function in caches.
     """
     flush_bytes = expected_peak // 50
-    key = f"{cache.source_digest()} {live_ins} {library_settings()} {flush_bytes} {sizes} {builds}"
+    settings = cache.source_digest(), library_settings(), aot.planned()
+    key = settings, live_ins, flush_bytes, builds_key
     transfers = offload.OFFLOAD_START, offload.OFFLOAD_WAIT, offload.RELOAD_START
-    steering = Steering(
-        key, _far_reaching, flush_bytes, live_ins.owned, transfers, live_ins.model.is_gpu, builds
-    )
-    compiled, findings = compile_watched(gm, inputs, steering, Auditor(live_ins, found), **options)
-    return compiled, MemoryProfile.parse(findings) if findings else MemoryProfile(
-        live_ins.total, []
-    )
+    is_gpu = live_ins.model.is_gpu
+    steering = Steering(repr(key), _far_reaching, flush_bytes, live_ins.owned, transfers, is_gpu)
+    compiled, found = compile_watched(gm, inputs, steering, Auditor(live_ins, builds), **options)
+    return compiled, MemoryProfile.parse(found) if found else MemoryProfile(live_ins.total, [])
 
 
 def keep_saved_layouts(forward: fx.Graph) -> None:
-    """In a graph with convolutions, Inductor would save each 4-D tensor with its second axis last.
+    """Keeps Inductor from saving 4-D tensors channels-last, as it would beside convolutions.
 
     That makes a copy of an input, and turns each reshape of any other tensor into one.
     """
@@ -69,10 +63,10 @@ def _is_reshaped(node: fx.Node) -> bool:
 
 def _far_reaching(graph: fx.Graph) -> list[fx.Node]:
     """Returns the values that are read beyond the next library kernel, and so must not be inlined."""
-    starts, ends, run = {}, {}, 0
+    starts, ends, window = {}, {}, 0
     for node in graph.nodes:
-        starts[node] = run
-        ends[node] = run = run + ends_fusion_window(node, kind(node))
+        starts[node] = window
+        ends[node] = window = window + ends_fusion_window(node, kind(node))
     return [
         node
         for node in starts

@@ -23,7 +23,8 @@ import torch
 from torch import nn
 
 from remat._torch import OpOverload, OpOverloadPacket, autograd
-from remat.eager.state.ambient import StateAccessor, generator_accessor
+from remat._torch.ambient import StateAccessor
+from remat.eager.state.generators import generator_accessor
 from remat.policy.source import LIBRARIES
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}

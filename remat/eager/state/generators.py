@@ -1,69 +1,24 @@
-"""The global settings and generators that a region runs under."""
+"""Reads and sets the state of the random number generators that a region may draw from."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from remat._torch import autograd
-
-StateAccessor = tuple[Callable[[], Any], Callable[[Any], object]]
-"""How to read a piece of state, and how to set it."""
+from remat._torch.ambient import StateAccessor
 
 _TWISTER_BYTES = 4 * (624 + 1)  # its key and its position
 
 
-class StateSnapshot:
-    """The state of some knobs at one moment."""
-
-    def __init__(self, accessors: Iterable[StateAccessor]) -> None:
-        self._accessors = list(accessors)
-        self._values = [read() for read, _ in self._accessors]
-
-    def restore(self) -> None:
-        for (_, write), value in zip(self._accessors, self._values, strict=True):
-            write(value)
-
-    def changed(self) -> StateSnapshot:
-        """This reading, of only the knobs that have moved since. Tensors are taken to have."""
-        moved = StateSnapshot(())
-        for accessor, value in zip(self._accessors, self._values, strict=True):
-            if isinstance(value, torch.Tensor) or accessor[0]() != value:
-                moved._accessors.append(accessor)
-                moved._values.append(value)
-        return moved
-
-    @contextlib.contextmanager
-    def revisited(self) -> Iterator[None]:
-        now = StateSnapshot(self._accessors)
-        try:
-            self.restore()
-            yield
-        finally:
-            now.restore()
-
-
-def settings(devices: Iterable[torch.device]) -> list[StateAccessor]:
-    accelerator = torch.accelerator.current_accelerator()
-    kinds = {"cpu", *(device.type for device in (*devices, accelerator) if device is not None)}
-    return [
-        *(_autocast(kind) for kind in kinds if torch.amp.is_autocast_available(kind)),
-        (autograd.function_modes, autograd.set_function_modes),  # the default device is one
-        (torch.get_default_dtype, torch.set_default_dtype),
-        (autograd.attention_backends, autograd.set_attention_backends),
-    ]
-
-
 def default_generators(devices: Iterable[torch.device]) -> list[StateAccessor]:
-    """PyTorch's, on the CPU, the current accelerator and `devices`."""
+    """Returns accessors for PyTorch's generators on the CPU, the current accelerator and `devices`."""
     accessors: list[StateAccessor] = [(torch.get_rng_state, torch.set_rng_state)]
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
@@ -78,7 +33,7 @@ def default_generators(devices: Iterable[torch.device]) -> list[StateAccessor]:
 
 
 def host_generators() -> list[StateAccessor]:
-    """Python's, and NumPy's if it is in use."""
+    """Returns accessors for Python's generator, and for NumPy's if that is in use."""
     accessors: list[StateAccessor] = [(random.getstate, random.setstate)]
     if numpy := sys.modules.get("numpy.random"):
         accessors.append(_global_numpy_accessor(numpy, numpy.get_bit_generator()))
@@ -86,7 +41,7 @@ def host_generators() -> list[StateAccessor]:
 
 
 def generator_accessor(value: Any) -> StateAccessor | None:
-    """For a generator object of PyTorch, Python or NumPy."""
+    """Returns an accessor if the value is a generator of PyTorch, Python or NumPy."""
     if isinstance(value, torch.Generator):
         return value.get_state, value.set_state
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
@@ -101,7 +56,7 @@ def generator_accessor(value: Any) -> StateAccessor | None:
 
 
 def _numpy_accessor(generator: Any) -> StateAccessor:
-    """Pickled, because arrays do not compare with `!=`."""
+    """Returns an accessor whose state is pickled, because arrays do not compare with `!=`."""
     return (
         lambda: pickle.dumps(generator.get_state(legacy=False)),
         lambda state: generator.set_state(pickle.loads(state)),
@@ -110,7 +65,7 @@ def _numpy_accessor(generator: Any) -> StateAccessor:
 
 @functools.lru_cache(maxsize=1)
 def _global_numpy_accessor(numpy: Any, bits: Any) -> StateAccessor:
-    """Reading it is slow and it seldom moves, so a reading is reused while its memory is the same."""
+    """Returns an accessor that reuses its last reading, which is slow, while the memory is the same."""
     read, write = _numpy_accessor(numpy)
     if not isinstance(bits, numpy.MT19937):
         return read, write
@@ -131,11 +86,3 @@ def _global_numpy_accessor(numpy: Any, bits: Any) -> StateAccessor:
 
 def _device_generator(module: Any, device: torch.device) -> StateAccessor:
     return lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
-
-
-def _autocast(kind: str) -> StateAccessor:
-    def write(state: tuple[bool, torch.dtype]) -> None:
-        torch.set_autocast_enabled(kind, state[0])
-        torch.set_autocast_dtype(kind, state[1])
-
-    return lambda: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)), write

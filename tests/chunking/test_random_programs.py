@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from remat.compile import plan
-from remat.plan.solve import least
+from remat.compile import planner
+from remat.plan.solve import solve
 from tests.graph.test_random_programs import random_policy
 from tests.support import assert_matches_eager
 
@@ -66,9 +66,9 @@ class Program(nn.Module):
         return ENDINGS[self.ending](self, values[-1])
 
 
-def most_sliced(forms):
-    *others, last = forms
-    return replace(least([last]), candidate=len(others))
+def most_sliced(candidates, objective):
+    *others, last = candidates
+    return replace(solve([last], objective), candidate=len(others))
 
 
 def check_program(seed, compiler, dynamic=False):
@@ -90,5 +90,5 @@ class Summed(nn.Sequential):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_on_aten(seed, monkeypatch):
-    monkeypatch.setattr(plan, "least", most_sliced)
+    monkeypatch.setattr(planner, "solve", most_sliced)
     assert check_program(seed, "aten", dynamic=seed % 4 == 1).sliced

@@ -9,7 +9,7 @@ from torch import nn
 
 import remat
 from remat import policies
-from tests.slicing.heads import LOSSES, Head, tokens
+from tests.chunking.heads import LOSSES, Head, tokens
 from tests.support import (
     Stack,
     assert_matches_eager,

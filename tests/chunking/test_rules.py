@@ -1,15 +1,20 @@
 """Every rule, along every axis that it allows: the op in slices against the op whole."""
 
+import dataclasses
+import math
+
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from torch._inductor import inductor_prims
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._sympy.functions import FloorDiv
 
 from remat import ops
 from remat._torch import aot
 from remat.chunking.axis import FIRST, LAST, LENGTH, Axis, operands_of, shape_of, values_of
-from remat.chunking.loop import Port, bind
+from remat.chunking.loop import Loop, Port, bind, parse
 from remat.chunking.rules import map_axis, name_of, sliced_arguments
 from remat.ops import Trait
 
@@ -212,3 +217,18 @@ def test_every_rule_is_tried():
 def test_an_op_with_no_rule_is_not_guessed_at(function):
     op = next(filter(name_of, make_fx(function)(r(6, 6)).graph.nodes))
     assert not list(ways_of(op))
+
+
+def test_a_loops_text_reads_back_as_the_same_loop():
+    n = sympy.Symbol("s7", integer=True)
+    body = torch.fx.Graph()
+    operand = body.placeholder("operand_0")
+    filled = body.call_function(torch.ops.aten.clamp.default, (operand, -math.inf, 0.5))
+    size = [LENGTH, FloorDiv(n + 1, 2)]
+    part = body.call_function(torch.ops.aten.reshape.default, (filled, size))
+    port = Port((8, size[1]), (size[1], 1), torch.half, torch.device("cuda", 1), Axis(0, skip=1))
+    loop = Loop(9, [n], 1, [port], body, [dataclasses.replace(port, parts=[part])])
+    again = parse(str(loop))
+    assert str(again) == str(loop)
+    assert "clamp_default = aten.clamp.default(operand_0, -inf, 0.5)" in str(loop)
+    assert bind(again.results[0].shape, {again.symbols[0]: 5}) == [8, 3]

@@ -1,0 +1,30 @@
+"""The user's choices for a compile."""
+
+from dataclasses import dataclass, field, replace
+
+from remat._torch import dynamo
+from remat.compile.target import ATEN, Target
+from remat.cost.timings import Timings
+from remat.passes.offload import OffloadConfig
+
+
+@dataclass(frozen=True)
+class Options:
+    """The compiler that the user chose, and what they allow the planner."""
+
+    compiler: str
+    slicing: bool = False
+    measure_costs: bool = False
+    offload: OffloadConfig = field(default_factory=OffloadConfig)
+    builds: bool = True  # if not, Inductor only audits each plan, and ATen runs it
+
+    def target(self) -> Target:
+        """Returns the compiler, set up with these options. Only this loads Inductor."""
+        target = ATEN
+        if self.compiler == "inductor":
+            from remat.compile.inductor.target import INDUCTOR, WITHOUT_KERNELS
+
+            target = INDUCTOR if self.builds else WITHOUT_KERNELS
+        costs = Timings(dynamo.cache_folder()) if self.measure_costs else target.info.costs
+        info = replace(target.info, slicing=self.slicing, costs=costs, offload=self.offload)
+        return target._replace(info=info)

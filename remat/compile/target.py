@@ -1,0 +1,44 @@
+"""What the driver needs of a compiler, and the simpler of the two: ATen."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import fx
+
+from remat._torch import staged
+from remat.chunking.loop import INTERPRETED
+from remat.compile.planner import Plan
+from remat.passes.target import TargetInfo
+from remat.plan.objective import Usage
+
+Graphs: TypeAlias = tuple[fx.GraphModule, fx.GraphModule]
+Finish: TypeAlias = Callable[[staged.FrontEnd, Graphs], Callable[..., Any]]
+"""Takes a forward and a backward graph through the rest of AOTAutograd."""
+
+
+class Executable(NamedTuple):
+    """What a compiler made of a plan."""
+
+    usage: Usage  # as audited
+    run: Callable[..., Any] | None  # None if its kernels were not worth building
+    cache_key: str = ""  # under which AOTAutograd's cache has it
+
+
+class Target(NamedTuple):
+    """A compiler. It builds the kernels of a plan only if the audited peak is in the given range."""
+
+    info: TargetInfo
+    front_end: staged.FrontEnd
+    compile: Callable[[Plan, Graphs, Finish, range], Executable]
+    is_exact: bool  # whether its peak is always the simulated one
+    is_cached: bool = False  # whether its front end takes a `cache_key`
+
+
+def compile_to_aten(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Executable:
+    """Runs a plan op by op on PyTorch's own kernels, so that the simulation is the audit."""
+    usage = plan.solution.usage
+    return Executable(usage, finish(staged.aten_front_end, graphs) if usage.peak in peaks else None)
+
+
+_ATEN_INFO = TargetInfo("aten", INTERPRETED)
+ATEN = Target(_ATEN_INFO, staged.aten_front_end, compile_to_aten, is_exact=True)

@@ -1,0 +1,97 @@
+"""The stable names under which remat's objects are pickled with a model.
+
+A pickle names this module, and no other of remat's but its public functions. So code can move freely.
+Format 1 named private classes where they then were, and those places are kept here as aliases.
+"""
+
+import functools
+import pkgutil
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from remat.errors import RematError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FORMAT_VERSION = 2
+
+_PLACES = {
+    "backend": "remat.pickling:_backend",
+    "registered_backend": "remat.registered:RegisteredBackend",
+    "compiled_forward": "remat.huggingface:_Forward",
+    "replicate": "remat.huggingface:_replicate",
+    "checkpointed_forward": "remat.strategies.config:_forward",
+    **{name: f"remat:{name}" for name in ("CheckpointConfig", "CheckpointStrategy")},
+    **{
+        name: f"remat.policy.rules:{name}"
+        for name in ("Always", "ByOp", "ByPattern", "FirstOpinion")
+    },
+    "OpName": "remat.policy.answers:OpName",
+    "SaveListed": "remat.policy.answers:_SaveListed",
+}
+
+# The modules of format 1: the one that now has their names, and the names that it does not have.
+_FORMAT_1 = {
+    "backend.backend": ("backend", {"Backend": "remat.pickling:_backend_of_format_1"}),
+    "backend.registered": ("registered", {"_Registered": _PLACES["registered_backend"]}),
+    "backend.request": ("backend", {"Options": "types:SimpleNamespace"}),
+    "graph.offload": ("backend", {"Allowance": "types:SimpleNamespace"}),
+    "plan.budget": ("budget", {}),
+    **{f"eager.{name}": (f"strategies.{name}", {}) for name in ("auto", "config", "strategy")},
+    "eager.sequential": ("strategies.sequential", {}),
+    "policy.modules": ("policy.fqn", {}),
+}
+
+
+def reduced(name: str, *arguments: Any) -> tuple[Any, ...]:
+    """Returns what `__reduce__` should, for an object that a stable name can make again."""
+    return load, (FORMAT_VERSION, name, *arguments)
+
+
+def load(version: int, name: str, *arguments: Any) -> Any:
+    if version > FORMAT_VERSION:
+        raise RematError(f"this pickle has format version {version}. Upgrade remat to load it.")
+    return pkgutil.resolve_name(_PLACES[name])(*arguments)
+
+
+def pickled_as(name: str) -> Callable[[F], F]:
+    """Gives a private function a stable name."""
+
+    def rename(function: F) -> F:
+        function.__module__, function.__qualname__ = __name__, name
+        return function
+
+    return rename
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PLACES:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(_PLACES[name])
+
+
+def _backend(policy: Any, budget: Any, model: Any, options: dict[str, Any]) -> Any:
+    find = pkgutil.resolve_name
+    budget = budget and find(f"remat.budget:{budget[0]}")(*budget[1:])
+    offload = find("remat.passes.offload:OffloadConfig")(**options["offload"])
+    chosen = find("remat.compile.options:Options")(**{**options, "offload": offload})
+    return find("remat.backend:Backend")(policy, budget, model, chosen)
+
+
+def _backend_of_format_1(policy: Any, budget: Any, compiler: str, model: Any, old: Any) -> Any:
+    options = {"compiler": compiler, "slicing": old.slicing, "measure_costs": old.measure_costs}
+    budget = budget and (type(budget).__name__, *vars(budget).values())
+    return _backend(policy, budget, model, {**options, "offload": vars(old.allowance)})
+
+
+def _moved(module: str, others: dict[str, str], name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return pkgutil.resolve_name(others.get(name, f"remat.{module}:{name}"))
+
+
+for _old, _new in _FORMAT_1.items():
+    sys.modules[f"remat.{_old}"] = _alias = types.ModuleType(f"remat.{_old}")
+    vars(_alias)["__getattr__"] = functools.partial(_moved, *_new)
