@@ -71,6 +71,23 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_worked_example_shows_what_is_emitted(capsys):
+    exec(EXAMPLES["architecture.md 1"], {"torch": torch, "remat_backend": remat.remat_backend})
+    listing = capsys.readouterr().out
+    assert "mm_again" in listing
+    assert listing in (ROOT / "docs/architecture.md").read_text()
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    named = {name for page in PAGES for name in re.findall(r"`([\w/]+\.py)`", page.read_text())}
+    files = [
+        f"/{file}"
+        for top in ("remat", "tests", "bench", "docs")
+        for file in ROOT.glob(f"{top}/**/*.py")
+    ]
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in remat.__all__ if not re.search(rf"\b{name}\b", reference)] == []
