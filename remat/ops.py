@@ -55,7 +55,7 @@ class OpInfo:
     """One row of the table."""
 
     traits: Trait = Trait.NONE
-    rule: str = ""  # how an axis passes through it: a name in `graph/slicing/rules.py`
+    rule: str = ""  # how an axis passes through it: a name in `chunking/rules.py`
     terms: Terms = ()  # if it is a sum of products: the arguments in each of which it is linear
     work: int = 1  # simple operations for each element
 

@@ -7,8 +7,9 @@ Format 1 named private classes where they then were, and those places are kept h
 import functools
 import pkgutil
 import sys
-import types
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import Any, TypeVar
 
 from remat.errors import RematError
@@ -51,8 +52,8 @@ def reduced(name: str, *arguments: Any) -> tuple[Any, ...]:
 
 
 def load(version: int, name: str, *arguments: Any) -> Any:
-    if version > FORMAT_VERSION:
-        raise RematError(f"this pickle has format version {version}. Upgrade remat to load it.")
+    if version > FORMAT_VERSION or name not in _PLACES:
+        raise RematError("a later release of remat made this pickle. Upgrade remat to load it.")
     return pkgutil.resolve_name(_PLACES[name])(*arguments)
 
 
@@ -93,5 +94,5 @@ def _moved(module: str, others: dict[str, str], name: str) -> Any:
 
 
 for _old, _new in _FORMAT_1.items():
-    sys.modules[f"remat.{_old}"] = _alias = types.ModuleType(f"remat.{_old}")
+    sys.modules[f"remat.{_old}"] = _alias = module_from_spec(ModuleSpec(f"remat.{_old}", None))
     vars(_alias)["__getattr__"] = functools.partial(_moved, *_new)

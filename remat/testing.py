@@ -98,26 +98,30 @@ class _TrainingStep:
         if not isinstance(args, (tuple, list)) or not isinstance(kwargs or {}, Mapping):
             raise TypeError("pass the function's inputs as a tuple of args, or a dict as kwargs=")
         self._function = function
-        self._args, self._kwargs = tree_map_only(torch.Tensor, _as_leaf, (args, dict(kwargs or {})))
+        self._given = self._inputs = args, dict(kwargs or {})
+        # A backward here would use up an input's history, so a leaf of our own stands behind it.
+        computed = (t for t in _tensors(self._given) if not t.is_leaf)
+        self._leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in computed}
         self._tangents: list[torch.Tensor] = []
+        self._unsent: list[torch.Tensor] = []  # copies of those, made before the peak is measured
+        if any(nn.parameter.is_lazy(tensor) for _, tensor in self._reachable().tensors):
+            raise ValueError("the model has lazy parameters. Call it once first, to make them.")
         self.tolerance = 0.0  # for the coarsest dtype that the first run computed in
 
     def run(self, function: Callable[..., Any]) -> Any:
         """Calls `function`, and sends a fixed gradient back from each output that takes one."""
         with torch.enable_grad():
-            outputs = function(*self._args, **self._kwargs)
+            outputs = function(*self._inputs[0], **self._inputs[1])
         roots = [tensor for tensor in _tensors(outputs) if tensor.requires_grad]
         if not roots:
             raise ValueError("no output needs a gradient. Unfreeze a parameter or an input.")
         if not self._tangents:
             self._tangents = list(map(_tangent, roots))
             ops = ancestors([root.grad_fn for root in roots], lambda node: True)
-            dtypes = {
-                *(t.dtype for t in roots),
-                *(d for op in ops for d in autograd.result_dtypes(op)),
-            }
+            dtypes = {dtype for op in ops for dtype in autograd.result_dtypes(op)}
+            dtypes.update(root.dtype for root in roots)
             self.tolerance = max(_TOLERANCES.get(dtype.to_real(), 0.0) for dtype in dtypes)
-        torch.autograd.backward(roots, self._tangents)
+        torch.autograd.backward(roots, self._unsent or [each.clone() for each in self._tangents])
         return outputs
 
     def measured(self, function: Callable[..., Any]) -> tuple[Any, int]:
@@ -144,6 +148,10 @@ class _TrainingStep:
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         """Starts the block with no gradients, and afterwards puts back all that it has changed."""
+        with torch.enable_grad():
+            clones = {key: leaf.clone() for key, leaf in self._leaves.items()}
+        self._inputs = tree_map_only(torch.Tensor, lambda t: clones.get(id(t), t), self._given)
+        self._unsent = [tangent.clone() for tangent in self._tangents]
         state = self._reachable()
         tables = [each for each in state.owned if isinstance(each, dict)]
         sequences = [each for each in state.owned if not isinstance(each, dict)]
@@ -161,22 +169,27 @@ class _TrainingStep:
             for table, key, value in loose:
                 table[key] = value
             for tensor, value in values:
-                if not torch.equal(_copy(tensor), value):
-                    tensor.data.copy_(value)
+                _put_back(tensor, value)
             for tensor, gradient in gradients:
                 tensor.grad = gradient
 
     def _reachable(self) -> ReachableState:
-        return ReachableState(self._function, [*self._args, *self._kwargs.values()])
+        args, kwargs = self._inputs
+        return ReachableState(self._function, [*args, *kwargs.values(), *self._leaves.values()])
 
     def _generators(self, state: ReachableState) -> list[Any]:
         devices = {tensor.device for _, tensor in state.tensors}
         return [*default_generators(devices), *host_generators(), *state.generators]
 
 
-def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
-    """Cuts an input off from its history, which a backward here would otherwise use up."""
-    return tensor if tensor.is_leaf else tensor.detach().requires_grad_()
+def _put_back(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    now = _copy(tensor)
+    if now.shape != value.shape:
+        tensor.data = value.to(tensor.device)
+    elif (
+        value.layout is torch.strided and not ((now == value) | (now.isnan() & value.isnan())).all()
+    ):
+        tensor.data.copy_(value)
 
 
 def _tangent(output: torch.Tensor) -> torch.Tensor:
@@ -198,7 +211,8 @@ def _comparable(outputs: Any) -> list[Any]:
     """Returns the tensors and numbers among outputs, and the tensors inside other objects there."""
     found: list[Any] = []
     for leaf in tree_leaves(outputs):
-        is_plain = isinstance(leaf, (torch.Tensor, int, float))
+        leaf = torch.tensor(leaf, dtype=torch.float64) if isinstance(leaf, float) else leaf
+        is_plain = isinstance(leaf, (torch.Tensor, int))
         found += (
             [leaf] if is_plain else [tensor for _, tensor in ReachableState(None, [leaf]).tensors]
         )

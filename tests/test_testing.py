@@ -137,3 +137,41 @@ def test_the_text_is_the_same_in_another_process_and_no_kernel_is_built(tmp_path
     monkeypatch.undo()
     ours = graphs(Stack(3, dropout=0.1), (torch.ones(512, 16),), budget="min", slicing=True)
     assert theirs.strip() == ours
+
+
+def with_history():
+    return torch.randn(4, 4, requires_grad=True) * 2
+
+
+class Growing(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("seen", torch.zeros(0))
+
+    def forward(self, x):
+        self.seen.resize_(4).fill_(1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda: (lambda x: x.relu_().sin(), (with_history(),)),
+        lambda: (lambda x, y: x * y if x is y else x.no_such_method(), (with_history(),) * 2),
+        lambda: (
+            lambda x, y: x + y.nan_to_num(),
+            (with_history(), torch.full((), torch.nan).expand(4)),
+        ),
+        lambda: (lambda x: (x.sin(), float("nan")), (with_history(),)),
+        lambda: (Growing(), (torch.ones(2, 4),)),
+    ],
+)
+def test_unusual_steps_that_are_right_pass(case):
+    function, args = case()
+    assert_same_step(function, args, compiler="aten")
+    assert getattr(function, "seen", torch.zeros(0)).numel() == 0
+
+
+def test_a_lazy_module_is_refused_with_the_fix():
+    with pytest.raises(ValueError, match="Call it once first"):
+        graphs(nn.LazyLinear(2), (torch.ones(2, 2),), compiler="aten")

@@ -19,7 +19,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import aot_autograd as stages
 from torch._functorch import config
-from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import autograd_cache, graph_compile
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 
@@ -31,7 +31,7 @@ FrontEnd: TypeAlias = Callable[..., Callable[..., Any]]
 _TRACED_FIELDS = "needs_autograd", "flat_args", "flat_args_descs", "fw_metadata"
 
 
-class Trace(NamedTuple):
+class JointTrace(NamedTuple):
     """A joint graph as a partitioner would get it, and what AOTAutograd needs to go on from there."""
 
     module: fx.GraphModule
@@ -66,9 +66,9 @@ def aten_front_end(gm: fx.GraphModule, inputs: Any, partition_fn: Any = None) ->
         return compiler(gm, inputs)
 
 
-def trace(front_end: FrontEnd, gm: fx.GraphModule, inputs: Any) -> Trace | None:
+def trace(front_end: FrontEnd, gm: fx.GraphModule, inputs: Any) -> JointTrace | None:
     """Returns the joint graph after the compiler's own passes, or None if there is no backward."""
-    traces: list[Trace] = []
+    traces: list[JointTrace] = []
     left: list[Any] = []
 
     def record(module: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
@@ -76,7 +76,7 @@ def trace(front_end: FrontEnd, gm: fx.GraphModule, inputs: Any) -> Trace | None:
         if not joint_inputs:  # the body of a nested compile region, which stays one op
             return default_partition(module, joint_inputs, num_fwd_outputs=count)
         static_inputs = options.get("static_lifetime_input_indices") or []
-        traces.append(Trace(module, count, static_inputs, *left))
+        traces.append(JointTrace(module, count, static_inputs, *left))
         raise _CancelledError
 
     def compile_(stock: Any, state: Any, captured: Any, *compilers: Any) -> Any:
@@ -95,7 +95,7 @@ def trace(front_end: FrontEnd, gm: fx.GraphModule, inputs: Any) -> Trace | None:
 def finish(
     front_end: FrontEnd,
     gm: fx.GraphModule,
-    traced: Trace,
+    traced: JointTrace,
     graphs: tuple[fx.GraphModule, fx.GraphModule],
     inputs: Any,
 ) -> Callable[..., Any]:
@@ -117,6 +117,15 @@ def finish(
     analysis = mock.patch.object(stages, "run_functionalized_fw_and_collect_metadata", known)
     with _intercepted(analysis, aot_stage1_graph_capture=capture, aot_stage2_compile=compile_):
         return front_end(gm, inputs)
+
+
+def is_cacheable(gm: fx.GraphModule) -> bool:
+    """Returns whether caches are on, and the graph calls no function that its code does not pin down."""
+    with contextlib.suppress(autograd_cache.BypassAOTAutogradCache):
+        for module in (each for each in gm.modules() if isinstance(each, fx.GraphModule)):
+            autograd_cache.check_cacheable(module)
+        return autograd_cache.should_use_local_autograd_cache()
+    return False
 
 
 def load(front_end: FrontEnd, gm: fx.GraphModule, inputs: Any) -> Callable[..., Any] | None:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
@@ -40,7 +41,8 @@ class Cache:
 
     def under(self, *parts: object) -> "Cache":
         """Returns the cache for what also depends on these parts."""
-        return Cache(self.key and hashlib.sha256(repr((self.key, parts)).encode()).hexdigest())
+        text = re.sub(r" object at 0x\w+", "", repr((self.key, parts)))  # as of a default device
+        return Cache(self.key and hashlib.sha256(text.encode()).hexdigest())
 
     def load(self, kind: Any) -> list[Any]:
         """Returns a list of the one record, or an empty list."""

@@ -7,7 +7,7 @@ from remat.plan.objective import UNLIMITED, MinPeak, Objective, PeakAndSavedLimi
 
 _AIM = 0.99  # of the budget, so that a small error does not cost another compile
 _WELL_USED, _WORTH_ANOTHER_ROUND = 0.9, 0.03  # of the budget
-_MAX_CORRECTIONS = 4
+_MAX_CORRECTIONS, _MAX_TRIES_FOR_ROOM = 4, 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Round:
 class Corrector:
     """Yields rounds until one is accepted, or until even the smallest plan has been too large.
 
-    A `PeakLimit` is strict. A `room` is not: the step's solver makes do with what comes of it.
+    No audit over a `PeakLimit` is accepted. One over a `room` is in the end, for the step to weigh.
     """
 
     def __init__(
@@ -74,4 +74,4 @@ class Corrector:
         oversaved = max(audited.saved - room.saved, 0)
         self._round = Round(PeakAndSavedLimit(estimate.peak - over, estimate.saved - oversaved))
         self._overruns += 1
-        return not (over or oversaved) or 2 * self._overruns > _MAX_CORRECTIONS
+        return not (over or oversaved) or self._overruns == _MAX_TRIES_FOR_ROOM

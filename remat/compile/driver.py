@@ -1,7 +1,7 @@
 """Takes one of Dynamo's graphs to compiled code.
 
     trace    Dynamo's graph -> joint graph             once for a graph (`Source`)
-    lower    joint graph -> the planner's problem      once for each policy and size (`GraphUnit`)
+    lower    joint graph -> the planner's problems     once for each policy and size (`GraphUnit`)
     solve    problem -> plan                           once for each objective
     emit     plan -> forward and backward graphs
     compile  graphs -> code, and its audited memory    again from `solve`, if that does not fit
@@ -60,11 +60,12 @@ class Source:
     def __init__(self, gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
         self.target, self.snapshot, self._gm = options.target(), CompileSnapshot(inputs), gm
         # Ranks agree on measured costs as they plan, so none may come with a plan from before.
-        is_cached = self.target.is_cached and not (options.measure_costs and is_distributed())
+        agrees = options.measure_costs and is_distributed()
+        is_cached = self.target.is_cached and not agrees and staged.is_cacheable(gm)
         self.cache = Cache.of(gm, inputs).under(options) if is_cached else Cache(None)
 
     @functools.cached_property
-    def trace(self) -> staged.Trace | None:
+    def trace(self) -> staged.JointTrace | None:
         """Returns the joint graph, or None if no output turns out to need a gradient."""
         with stage("trace"):
             return self.snapshot.call(staged.trace, self.target.front_end, self._gm)
@@ -96,12 +97,12 @@ class GraphUnit:
         self.plans: dict[Objective, CompiledPlan] = {}
 
     def compile(self, objective: Objective, room: Usage | None = None) -> CompiledPlan:
-        """Returns a plan whose audit meets the objective, and if possible fits in `room`."""
+        """Returns a plan whose audit meets the objective, or raises. It tries to fit in `room` too."""
         if objective in self.plans:
             return self.plans[objective]
         corrector = Corrector(objective, room, self._source.target.is_exact)
         for round_ in corrector:
-            compiled = self._load(round_) or self._compile(round_)
+            compiled = self._load(round_) or self._run_round(round_)
             log.debug("simulated %s, audited %s", compiled.estimate, compiled.usage)
             if corrector.accepts(compiled.estimate, compiled.usage):
                 return self._keep(round_.objective if room else objective, compiled)
@@ -111,7 +112,7 @@ class GraphUnit:
             report = describe(self.planner.plan(round_.objective), is_least=True)
         raise out_of_reach(round_.limit, compiled.usage.peak, report.at_peak, [report])
 
-    def compile_alone(self, budget: Bytes | Share | Least) -> CompiledPlan:
+    def compile_whole_step(self, budget: Bytes | Share | Least) -> CompiledPlan:
         """Returns the plan for a graph that is the whole step."""
         if not isinstance(budget, Share):
             return self.compile(MinPeak() if isinstance(budget, Least) else PeakLimit(budget.count))
@@ -124,7 +125,7 @@ class GraphUnit:
     def audit(self, objective: Objective) -> CompiledPlan:
         """Returns a plan with its exact figures. Unless it has been compiled, it cannot run."""
         trial = Round(objective, limit=-1)  # which no peak is within, so nothing is built
-        return self.plans.get(objective) or self._load(trial) or self._compile(trial)
+        return self.plans.get(objective) or self._load(trial) or self._run_round(trial)
 
     def preview(self, objective: Objective) -> CompiledPlan:
         """Returns a plan without compiling anything. Unless it is ready, its figures are estimates."""
@@ -155,7 +156,7 @@ class GraphUnit:
         assert self._source.trace is not None
         return Planner(joint_graph(self._source.trace, self._sites), self._source.target.info)
 
-    def _compile(self, round_: Round) -> CompiledPlan:
+    def _run_round(self, round_: Round) -> CompiledPlan:
         """Runs one round: from an objective to audited code."""
         source = self._source
         with self._surroundings():
@@ -196,10 +197,14 @@ class GraphUnit:
     @contextlib.contextmanager
     def _surroundings(self) -> Iterator[None]:
         with self._source.snapshot.restored(), aot.planning_for(self.bounds):
-            yield
+            try:
+                yield
+            except BaseException:
+                vars(self).pop("planner", None)  # which may have been cut off as it lowered
+                raise
 
 
-def joint_graph(trace: staged.Trace, sites: list[Site]) -> JointGraph:
+def joint_graph(trace: staged.JointTrace, sites: list[Site]) -> JointGraph:
     """Returns a copy of the traced graph, with the policy's answers on it, ready to be lowered."""
     graph = aot.copy_module(trace.module).graph
     annotations = propagate_annotations(graph, sites)

@@ -109,5 +109,6 @@ def _fit_to_slack(allocation: Allocation, call: int, unit: Unit) -> Objective | 
     if fastest is None or allocation.usages[call].price <= fastest.price:
         return None
     peak = min(room.forward, room.backward + fastest.outputs)
-    usage = unit.estimate(objective := PeakAndSavedLimit(peak, min(room.saved, peak)))
+    objective = PeakAndSavedLimit(peak, min(room.saved, peak))
+    usage = unit.prepared.get(objective) or unit.estimate(objective)
     return objective if usage and allocation.take(call, usage) else None

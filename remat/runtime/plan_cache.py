@@ -5,7 +5,6 @@ runs on lean plans while it is profiled, and gets its own plans as the next one 
 headroom: it is made for somewhat larger sizes, so that a batch which grows needs no new one.
 """
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -185,11 +184,21 @@ class StepPlanCache:
 
     def _alone(self, sizes: Sizes, headroom: float) -> CompiledPlan:
         graph, budget = self._graph, self._budget.resolve(self._graph.weight_bytes)
-        if (bounds := graph.shapes.widen(sizes, headroom)) != sizes:
-            with contextlib.suppress(BudgetError):
-                return graph.at(bounds).compile_alone(budget)
-        plan = graph.at(sizes).compile_alone(budget)
-        self._headroom /= 1 if bounds == sizes else 2
+        tries = [(graph.shapes.widen(sizes, headroom), budget), (sizes, budget)]
+        if (
+            self._budget.granted
+        ):  # a small batch is mostly gradients, so a fraction may be too little
+            tries.append((sizes, Bytes(self._budget.granted)))
+        for bounds, limit in tries:
+            try:
+                plan = graph.at(bounds).compile_whole_step(limit)
+                break
+            except BudgetError:
+                if (bounds, limit) == tries[-1]:
+                    raise
+        self._headroom /= 1 if bounds == tries[0][0] else 2
+        if isinstance(budget, Share):
+            self._budget.granted = max(self._budget.granted, plan.report.budget_bytes or 0)
         return plan
 
     def _at_bounds(self, calls: list[Call], trace: Trace, weight_bytes: int) -> _ProfiledStep:
@@ -202,6 +211,8 @@ class StepPlanCache:
         elif isinstance(budget, Share):
             fastest = (call.unit.audit(Fastest()) if call.unit else call.plan for call in calls)
             limit = budget.of(trace.certain_peak([plan.usage for plan in fastest]))
+            self._budget.granted = max(self._budget.granted, limit if least <= limit else 0)
+            limit = limit if least <= limit else max(limit, self._budget.granted)
         return _ProfiledStep(calls, trace, least, limit)
 
 

@@ -25,6 +25,7 @@ class BudgetResolver:
         weights: Iterable[torch.Tensor],
     ) -> None:
         self._budget, self._usable, self._optimizer = budget, 0, OptimizerState()
+        self.granted = 0  # the most bytes that a fraction has come to, for any sizes
         if isinstance(budget, Fit):
             margin = _MARGIN_WITH_FIXED_SEGMENTS if allocator_of(device).unsplit else _MARGIN
             self._usable = int((1 - margin) * free_bytes(device))

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import remat
 from remat import policies
 from remat._torch import aot
+from remat.compile import planner
 from tests.backend.training import ROW, Broken, Training, compiles, per_block, rows, stages
 from tests.support import Stack, both_compilers, ops_run
 
@@ -122,3 +123,29 @@ def test_one_trace_serves_two_plans_of_subgraphs_and_of_sizes_from_data(function
     ):
         ran = stages_of(compare)
     assert (ran["trace"], ran["compile"]) == (1, 2)
+
+
+def test_an_interrupt_while_lowering_spoils_no_later_plan(monkeypatch):
+    def interrupted(*args):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    training = Training(Stack(2), budget=60 * UNIT)
+    for count in (8, 16):
+        training.step(rows(count))
+    monkeypatch.setattr(planner, "lower", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        training.run(rows(1000))
+    assert training.step(rows(1000)) <= 60 * UNIT
+
+
+def test_no_record_is_kept_of_a_graph_whose_code_hides_what_it_does():
+    def least(count):
+        hidden = torch.compiler.allow_in_graph(lambda x: x.repeat(count, 1) @ x)
+        backend = remat.remat_backend(budget="2KiB")
+        torch.compiler.reset()
+        with pytest.raises(remat.BudgetError) as caught:
+            torch.compile(lambda x: hidden(x).sum(), backend=backend)(rows(16).requires_grad_())
+        return caught.value.least_bytes
+
+    assert least(400) > 10 * least(4)

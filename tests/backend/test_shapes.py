@@ -85,3 +85,10 @@ def test_the_report_says_what_was_assumed_of_a_size_that_depends_on_data(bound, 
     with contextlib.nullcontext() if bound else pytest.warns(UserWarning, match=note):
         compiled(torch.randn(8, requires_grad=True), torch.tensor(3)).backward()
     assert note in str(backend.report())
+
+
+@pytest.mark.parametrize("wrap", [whole, per_block])
+def test_a_short_batch_that_cannot_meet_a_fraction_keeps_to_the_full_batchs_bytes(wrap):
+    training = Training(Stack(3, width=16), wrap, budget=0.6)
+    full = max(training.steps(rows(1000), 2))
+    assert max(training.steps(rows(2), 4)) < full

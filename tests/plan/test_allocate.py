@@ -108,3 +108,11 @@ def test_a_preview_prepares_nothing_and_foretells_the_choice():
     foretold = assign_plans(nested(5), calls, limit, prepares=False)
     assert [len(call.unit.prepared) for call in calls if call.unit] == [1] * 4
     assert foretold == assign_plans(nested(5), calls, limit) != {}
+
+
+def test_a_plan_that_its_audit_ruled_out_is_not_taken_the_next_time():
+    block = Block(1, error=10**6)
+    calls = [CallSite(block.lean, block), CallSite(Usage(1, 1, 1), None)]
+    limit = (block.lean.peak + block.estimate(Fastest()).peak) // 2
+    assert [assign_plans(nested(2), calls, limit) for _ in range(2)] == [{}, {}]
+    assert len(block.prepared) > 1
