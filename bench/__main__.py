@@ -18,6 +18,7 @@ PER_MODEL = {
     "per-block": (per_block.run, ["neox"]),
     "offload": (offload.run, ["wide", "neox"]),
     "first-step": (first_step.run, ["neox"]),
+    "second-plan": (first_step.second_plan, ["neox", "dinov2"]),
     "budgets": (budgets.run, list(ARCHITECTURES)),
     "loops": (budgets.loops, ["llama", "vit"]),
     "explain": (budgets.explain, list(ARCHITECTURES)),
