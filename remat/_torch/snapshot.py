@@ -34,7 +34,7 @@ class CompileSnapshot:
         self._env: Any = self._mode.shape_env
         options: Any = types.SimpleNamespace(is_export=False, num_params_buffers=0)
         faked: Any = process_inputs(list(inputs), options, self._mode, self._env)
-        self.inputs, self._awaited = faked if type(faked) is tuple else (faked, ())  # as in 2.11
+        self.inputs, self.awaited = faked if type(faked) is tuple else (faked, ())  # as in 2.11
         self._compile_id = _guards.CompileContext.current_compile_id()
         self._settings = list(map(_settings_of, _CONFIGS))
         devices = (value.device for value in inputs if isinstance(value, torch.Tensor))
@@ -64,18 +64,17 @@ class CompileSnapshot:
         assumed = [] if known is None else [guard.expr for guard in self._env.guards[known:]]
 
         def run(*args: Any) -> Any:
-            if first and assumed and (unmet := self._unmet(assumed, args)):
+            if first and (unmet := self._unmet(assumed, args)):
                 warnings.warn(
                     f"remat: a plan was compiled assuming {unmet}. The graph's first plan runs in "
                     "its place, and may not fit. Call torch.compiler.reset() to start afresh.",
                     stacklevel=2,
                 )
                 return first(*args)
-            # The graph was traced for results of collectives that have arrived.
-            return compiled(*(_arrived(a) if i in self._awaited else a for i, a in enumerate(args)))
+            return compiled(*args)
 
         first = self.first
-        wrapped = torch.compiler.disable(run) if assumed or self._awaited else compiled
+        wrapped = torch.compiler.disable(run) if assumed else compiled
         self.first = first or wrapped
         return wrapped
 
@@ -109,7 +108,3 @@ def _settings_of(config: Any) -> dict[str, Any]:
     """Reads all of a config but its deprecated settings, which warn and are unused or aliases."""
     current = (k for k, entry in config._config.items() if not getattr(entry, "deprecated", False))
     return {key: getattr(config, key) for key in current}
-
-
-def _arrived(value: Any) -> Any:
-    return value.trigger_wait() if hasattr(value, "trigger_wait") else value

@@ -97,14 +97,20 @@ def finish(
     gm: fx.GraphModule,
     traced: JointTrace,
     graphs: tuple[fx.GraphModule, fx.GraphModule],
+    awaited: Any,
     inputs: Any,
 ) -> Callable[..., Any]:
     """Compiles a forward and a backward graph that were made from a trace, without tracing again."""
     fields, captured = _copied([traced.state, traced.captured])
+    # Fake inputs do not show which real ones are results of collectives, and have to be waited for.
+    for name in vars(fields["fw_metadata"]).keys() & {"act_input_indices", "act_input_paths"}:
+        setattr(fields["fw_metadata"], name, list(awaited))
 
     def capture(stock: Any, state: Any, function: Any) -> Any:
         vars(state).update(fields)
-        (empty := fx.Graph()).output(())
+        empty = fx.Graph()  # stands in for the joint graph, of which only the inputs are still read
+        inputs = traced.module.graph.find_nodes(op="placeholder", sort=True)
+        empty.output([empty.node_copy(node) for node in inputs])
         return dataclasses.replace(captured, graph_module=aot.module_for(empty, {}))
 
     def compile_(stock: Any, state: Any, captured: Any, partition_fn: Any, *compilers: Any) -> Any:

@@ -62,7 +62,8 @@ class Source:
         # Ranks agree on measured costs as they plan, so none may come with a plan from before.
         agrees = options.measure_costs and is_distributed()
         is_cached = self.target.is_cached and not agrees and staged.is_cacheable(gm)
-        self.cache = Cache.of(gm, inputs).under(options) if is_cached else Cache(None)
+        cache = Cache.of(gm, inputs) if is_cached else Cache(None)
+        self.cache = cache.under(options, self.snapshot.awaited)
 
     @functools.cached_property
     def trace(self) -> staged.JointTrace | None:
@@ -75,7 +76,8 @@ class Source:
 
     def finish(self, front_end: staged.FrontEnd, graphs: Graphs) -> Callable[..., Any]:
         assert self.trace is not None
-        return self.snapshot.call(staged.finish, front_end, self._gm, self.trace, graphs)
+        awaited = self.snapshot.awaited
+        return self.snapshot.call(staged.finish, front_end, self._gm, self.trace, graphs, awaited)
 
     def load(self, cache_key: str) -> Callable[..., Any] | None:
         front_end = functools.partial(self.target.front_end, cache_key=cache_key)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional_collectives
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -149,3 +151,16 @@ def test_no_record_is_kept_of_a_graph_whose_code_hides_what_it_does():
         return caught.value.least_bytes
 
     assert least(400) > 10 * least(4)
+
+
+def test_an_input_that_a_collective_is_still_making_is_waited_for():
+    weight = torch.ones(4, requires_grad=True)
+    compiled = torch.compile(lambda x: (x * weight).sum(), backend=remat.remat_backend())
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        pending = functional_collectives.all_reduce(torch.arange(4.0), "sum", dist.group.WORLD)
+        assert isinstance(pending, functional_collectives.AsyncCollectiveTensor)
+        compiled(pending).backward()
+    finally:
+        dist.destroy_process_group()
+    assert weight.grad.tolist() == [0, 1, 2, 3]

@@ -87,9 +87,9 @@ class Ran(wrapper.WrapperLine):
 # By name, since releases differ in which they have. A library kernel's line is accounted for at `Ran`.
 _LINES_THAT_HOLD_NOTHING = re.compile(
     r"(Null|Comment|DynamicScalar|SymbolicCallArg|UnbackedSymbolDefs|KernelDefinition|MultiOutput"
-    r"|(Grouped)?Assert\w+|ExternKernel(Alloc|Out|MultiOut)|(IndexPut|Scatter)Fallback|Conditional|Switch"
+    r"|\w*Assert\w*|ExternKernel(Alloc|Out|MultiOut)|(IndexPut|Scatter)Fallback|Conditional|Switch"
     r"|(Enter|Exit)(Subgraph|DeviceContextManager(WithStreamInfo)?|Cuda(Stream|MemPool)Context))Line"
-    r"|LineContext"
+    r"|(ProfilerMarker|(Enter|Exit)KernelProfileScope)Line|LineContext"
 )
 _CALLS_THAT_HOLD_NOTHING = re.compile(
     r"assert\w*|get_raw_stream|reinterpret_tensor|zero_|item|synchronize|_device_range_\w+|TensorDescriptor"
