@@ -14,7 +14,14 @@ with versions.importing():
         set_checkpoint_early_stop,
     )
     from remat.eager.traced import create_selective_checkpoint_contexts
-    from remat.errors import BudgetError, CheckpointError, OffloadError, PolicyError, RematError
+    from remat.errors import (
+        BudgetError,
+        BudgetWarning,
+        CheckpointError,
+        OffloadError,
+        PolicyError,
+        RematError,
+    )
     from remat.policy.answers import CheckpointPolicy, SelectiveCheckpointContext
     from remat.policy.naming import checkpoint_name
     from remat.registered import last_report
@@ -30,6 +37,7 @@ checkpoint.__module__ = __name__  # so that a model which holds it is pickled wi
 __all__ = [
     "AutoCheckpointer",
     "BudgetError",
+    "BudgetWarning",
     "CheckpointConfig",
     "CheckpointError",
     "CheckpointPolicy",

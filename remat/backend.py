@@ -1,8 +1,9 @@
 """The object that torch.compile calls with each of Dynamo's graphs."""
 
+import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,20 +12,22 @@ from torch import fx, nn
 
 from remat import pickling
 from remat._torch import dynamo, settings
-from remat._torch.fallbacks import Fallbacks
+from remat._torch.calls import CallHook
 from remat.budget import Budget
 from remat.capture.annotate import Annotator
 from remat.capture.remap import FqnRemap, FqnRemaps
 from remat.compile.driver import CompiledPlan, Source
 from remat.compile.options import Options
 from remat.device.memory import main_device
-from remat.errors import AnswerTypeError, RematError
+from remat.errors import AnswerTypeError, BudgetWarning, RematError
 from remat.policy.answers import Policy
 from remat.report.records import EagerReport, GraphReport, StepReport
 from remat.report.report import Report
 from remat.runtime.captured import CapturedGraph
 from remat.runtime.controller import StepController
+from remat.runtime.coverage import Coverage
 from remat.runtime.resolver import BudgetResolver
+from remat.runtime.unplanned import UnplannedGraph
 
 _NO_CUDA_GRAPHS = (
     'remat: CUDA graphs, which mode="reduce-overhead" and "max-autotune" ask for, are off under a '
@@ -40,7 +43,7 @@ _AUTOTUNING = (
 class Backend:
     """What `remat_backend` returns. All graphs that it compiles share its budget."""
 
-    __name__ = "remat"
+    __name__ = CallHook("remat")
 
     def __init__(
         self, policy: Policy | None, budget: Budget, model: nn.Module | None, options: Options
@@ -48,7 +51,8 @@ class Backend:
         self._policy, self._budget, self._model, self.options = policy, budget, model, options
         self._controller: StepController | None = None  # made with the first graph, under a budget
         self._unbudgeted: dict[tuple[CompiledPlan, FqnRemap], None] = {}
-        self._fallbacks = Fallbacks()
+        self._coverage = Coverage(has_budget=budget is not None)
+        self._declared_steps = 0  # that are open
 
     def __call__(
         self,
@@ -63,7 +67,7 @@ class Backend:
             chosen = settings.from_options({"mode": mode, **(options or {})})
         except ValueError as error:
             return dynamo.raising(error)
-        self._fallbacks.collect()
+        self._coverage.fallbacks.collect()
         try:
             with settings.applied(chosen):
                 return self._compile(gm, inputs, chosen)
@@ -75,9 +79,28 @@ class Backend:
         budget = self._budget and (type(self._budget).__name__, *vars(self._budget).values())
         return pickling.reduced("backend", self._policy, budget, self._model, asdict(self.options))
 
+    def coverage(self, options: object) -> Coverage:
+        """Returns what `CallHook` tells of each call of a function that was compiled with this."""
+        return self._coverage
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """States where a step begins and ends, so that all the passes inside share one budget."""
+        self._declared_steps += 1
+        has_failed = True
+        try:
+            if self._controller and self._declared_steps == 1:
+                self._controller.begin_declared_step()
+            yield
+            has_failed = False
+        finally:
+            self._declared_steps -= 1
+            if self._controller and not self._declared_steps:
+                self._controller.end_declared_step(has_failed=has_failed)
+
     def report(self) -> Report:
         """Describes the plans for a step like the latest or, with no budget, of every graph so far."""
-        eager = (EagerReport(*fallback) for fallback in self._fallbacks.collect())
+        eager = (EagerReport(*fallback) for fallback in self._coverage.fallbacks.collect())
         calls, step = self._plans()
         graphs = (_placed(*call, count) for call, count in Counter(calls).items())
         return Report(tuple(graphs), step, tuple(eager))
@@ -100,10 +123,28 @@ class Backend:
             sites = annotator.sites(FqnRemap())
             with settings.applied(self._settings_for_the_budget(gm, chosen)):
                 if (source := Source(gm, inputs, self.options)).has_backward():
+                    self._coverage.has_a_graph = True
                     graph = CapturedGraph.of(gm, inputs, source, sites)
                     self._compile_first_plan(graph, inputs)
                     return self._dispatcher(graph, annotator, inputs)
-        return self.options.target().front_end(gm, inputs)
+        if self._budget is None:
+            return self.options.target().front_end(gm, inputs)
+        unplanned = UnplannedGraph(gm, inputs)  # before the compiler changes the graph
+        return self._counted(unplanned, self.options.target().front_end(gm, inputs))
+
+    def _counted(self, graph: UnplannedGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a graph that has no plan, so that its memory counts against the budget."""
+
+        def run(*args: Any) -> Any:
+            if not dynamo.is_compiling():
+                peak, controller = graph.peak(args), self._controller
+                budget = controller.budget.resolve(0) if controller else self._budget
+                self._coverage.check_unplanned(graph, peak, budget)
+                if controller:
+                    controller.note_unplanned(peak)
+            return compiled(*args)
+
+        return torch.compiler.disable(run)
 
     def _settings_for_the_budget(
         self, gm: fx.GraphModule, chosen: Collection[str]
@@ -115,7 +156,7 @@ class Backend:
         if settings.uses_cuda_graphs():
             warnings.warn(_NO_CUDA_GRAPHS, stacklevel=1)
         if settings.autotunes():
-            warnings.warn(_AUTOTUNING, stacklevel=1)
+            warnings.warn(_AUTOTUNING, BudgetWarning, stacklevel=1)
         return settings.for_a_budget_on_a_gpu(chosen)
 
     def _compile_first_plan(self, graph: CapturedGraph, inputs: Sequence[Any]) -> None:
@@ -125,9 +166,12 @@ class Backend:
         if self._controller is None:
             weights = (value for value in inputs if isinstance(value, nn.Parameter))
             budget = BudgetResolver(self._budget, graph.device, weights)
-            self._controller = StepController(budget, graph.device)
+            self._controller = StepController(budget, graph.device, self._coverage)
+            if self._declared_steps:
+                self._controller.begin_declared_step()
         plan_cache = self._controller.plan_cache_for(graph)
-        plan_cache.compile_first_plan(graph, is_sole=lambda: dynamo.times_attached(self) <= 1)
+        carried = self._controller.carried_by(inputs)
+        plan_cache.compile_first_plan(graph, carried, lambda: dynamo.times_attached(self) <= 1)
 
     def _dispatcher(
         self, traced: CapturedGraph, annotator: Annotator, inputs: Sequence[Any]

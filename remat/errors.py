@@ -1,4 +1,4 @@
-"""What remat raises."""
+"""What remat raises, and what it warns with."""
 
 import torch.utils.checkpoint
 
@@ -13,6 +13,10 @@ class BudgetError(RematError):
     def __init__(self, message: str, least_bytes: int = 0) -> None:
         super().__init__(message)
         self.least_bytes = least_bytes
+
+
+class BudgetWarning(UserWarning):
+    """A step has exceeded its budget or may have, or the budget does not bind it."""
 
 
 class PolicyError(RematError):

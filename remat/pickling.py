@@ -22,6 +22,7 @@ _PLACES = {
     "backend": "remat.pickling:_backend",
     "registered_backend": "remat.registered:RegisteredBackend",
     "compiled_forward": "remat.huggingface:_Forward",
+    "watcher": "remat._torch.calls:Watcher",
     "replicate": "remat.huggingface:_replicate",
     "checkpointed_forward": "remat.strategies.config:_forward",
     **{name: f"remat:{name}" for name in ("CheckpointConfig", "CheckpointStrategy")},

@@ -1,5 +1,7 @@
 """Every private PyTorch import. This module is cheap to load; its submodules load the compiler."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -54,6 +56,18 @@ def ddp_has_rebuilt_buckets() -> bool | None:
     """Returns whether DDP has rebuilt its buckets, or None outside the forward of a DDP module."""
     active = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return None if active is None else active._has_rebuilt_buckets
+
+
+def backwards_in_pipeline_step() -> int | None:
+    """Returns how many backwards this rank takes in the pipeline schedule that is calling, if one is."""
+    if "torch.distributed.pipelining" not in sys.modules:
+        return None
+    for frame, _ in traceback.walk_stack(None):
+        is_pytorchs = frame.f_globals.get("__name__") == "torch.distributed.pipelining.schedules"
+        if is_pytorchs and frame.f_code.co_name == "_step_microbatches":
+            schedule = frame.f_locals["self"]
+            return schedule._n_microbatches * len(getattr(schedule, "_stages", [schedule]))
+    return None
 
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module

@@ -1,6 +1,7 @@
 """AOTAutograd's joint graph: its tags, its symbols, and splitting it in two."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -23,6 +24,7 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from remat._torch import OpOverload, tree_leaves
 
@@ -166,12 +168,25 @@ def expression(size: int | torch.SymInt) -> int | sympy.Expr:
 
 @contextlib.contextmanager
 def planning_for(sizes: Mapping[str, int]) -> Iterator[None]:
-    """Takes these symbols to have other values than they were traced with."""
+    """Takes these symbols to have other values than they were traced with.
+
+    A symbol with a `negated` entry too ranges between the two, and each size is at its largest.
+    """
     token = _planned.set(sizes)
     try:
         yield
     finally:
         _planned.reset(token)
+
+
+def negated(name: str) -> str:
+    """Returns the name under which a symbol's negative is bounded, and so the symbol from below."""
+    return f"-{name}"
+
+
+def is_ranged(size: int | torch.SymInt) -> bool:
+    """Returns whether a size has a symbol that is bounded from below too."""
+    return any(negated(symbol.name) in planned() for symbol in bounds(size))
 
 
 def planned() -> Mapping[str, int]:
@@ -203,11 +218,24 @@ def size_hint(value: Any) -> Any:
     """Returns a symbolic number at its `bounds`, with no guard added. Anything else is unchanged."""
     if not isinstance(value, SYMBOLIC):
         return value
-    return value.node.pytype(value.node.expr.xreplace(bounds(value)))
+    return value.node.pytype(_largest(value.node.expr, value.node.shape_env))
 
 
 def expression_hint(expr: int | sympy.Expr, env: Any) -> int:
-    return expr if isinstance(expr, int) else int(expr.xreplace(_bounds(expr, env)))
+    return expr if isinstance(expr, int) else int(_largest(expr, env))
+
+
+def _largest(expr: sympy.Expr, env: Any) -> Any:
+    values, sizes = _bounds(expr, env), planned()
+    lowest = {s: -sizes[name] for s in values if (name := negated(s.name)) in sizes}
+    if all(values[symbol] == low for symbol, low in lowest.items()) or not expr.is_integer:
+        return expr.xreplace(values)
+    ranges = {symbol: ValueRanges(low, values.pop(symbol)) for symbol, low in lowest.items()}
+    return bound_sympy(_factored(expr.xreplace(values)), ranges).upper
+
+
+# Interval arithmetic is exact for a product of lengths, and far too high once that is multiplied out.
+_factored = functools.lru_cache(maxsize=4096)(sympy.factor)
 
 
 def module_for(graph: fx.Graph, root: Any) -> fx.GraphModule:

@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 MODULE_TABLES = (
     *("_parameters", "_buffers", "_modules", "_backward_hooks", "_backward_pre_hooks"),
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
@@ -58,6 +59,19 @@ def is_compiled_node(node: Any) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
 
 
+def is_leaf(node: Any) -> bool:
+    """Returns whether the node stores the gradient of a weight or an input."""
+    return type(node) is _ACCUMULATE_GRAD
+
+
+def is_unshared(tensor: torch.Tensor) -> bool:
+    """Returns whether Python alone holds this tensor, and no other tensor has its memory."""
+    if tensor._use_count() > 1:  # type: ignore[attr-defined]
+        return False
+    storage = tensor.untyped_storage()  # which is the second user
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
 def saved_by(node: Any) -> list[Any]:
     """Returns what an autograd node holds for backward, without running an unpack hook."""
     saved = []
@@ -85,6 +99,10 @@ def result_bytes(node: Any, device: torch.device) -> list[int]:
         else 0
         for each in node._input_metadata
     ]
+
+
+def result_shapes(node: Any) -> list[list[int]]:
+    return [each.shape for each in node._input_metadata if not each.is_nested_tensor]
 
 
 def result_dtypes(node: Any) -> list[torch.dtype]:
@@ -259,11 +277,13 @@ def dynamo_is_watching() -> bool:
 
 def last_graph_break() -> str:
     reasons = sys.modules["torch._dynamo.utils"].graph_break_reasons
-    if not reasons:
-        return "TORCH_LOGS=graph_breaks shows where"
-    frames = reasons[-1].user_stack
+    return describe_graph_break(reasons[-1]) if reasons else "TORCH_LOGS=graph_breaks shows where"
+
+
+def describe_graph_break(record: Any) -> str:
+    frames = record.user_stack
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return reasons[-1].reason.strip().splitlines()[0] + where
+    return record.reason.strip().splitlines()[0] + where
 
 
 def unless_sharded(tables: Iterable[dict[str, Any]]) -> Iterable[dict[str, Any]]:

@@ -49,6 +49,12 @@ def lasting_workspace_bytes(device: torch.device) -> int:
     return 2 * (_LARGEST_WORKSPACE + 2**20)
 
 
+def allocated_and_peak(device: torch.device) -> tuple[int, int]:
+    """Reads two counters of any accelerator. The public functions take far longer, to copy them all."""
+    counters = torch._C._accelerator_getDeviceStats(device.index)["allocated_bytes"]["all"]
+    return counters["current"], counters["peak"]
+
+
 def temporaries(run: Callable[[], object], device: torch.device) -> list[int]:
     """Returns the blocks that `run` requests and frees again, each at the mean size of its pool's.
 

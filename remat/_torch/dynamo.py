@@ -148,6 +148,7 @@ class InputSymbol(NamedTuple):
     name: str
     label: str  # where it comes from, in the user's terms
     hint: int  # its value when traced
+    least: int
     limit: int
 
 
@@ -158,7 +159,8 @@ def input_symbol(size: object) -> InputSymbol | None:
     source = next(iter(env.var_to_sources.get(symbol, ())), None)
     label = re.sub(r"L\['(\w+)'\]", r"\1", source.name) if source else symbol.name
     limit = int(min(env.var_to_range[symbol].upper, 2**62))
-    return InputSymbol(symbol.name, label, int(size.node.hint), limit)
+    least = int(max(env.var_to_range[symbol].lower, -(2**62)))
+    return InputSymbol(symbol.name, label, int(size.node.hint), least, limit)
 
 
 def has_declared_limit(tensor: object, dim: int) -> bool:

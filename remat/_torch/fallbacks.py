@@ -1,11 +1,22 @@
-"""Finds the functions that Dynamo has given up on, and runs eagerly."""
+"""Finds the functions that Dynamo has given up on, and keeps other backends from being the reason."""
 
 import time
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame, utils
+
+from remat._torch.autograd import describe_graph_break
+
+_LIMITS = "recompile_limit", "accumulated_recompile_limit"
+
+
+def frames_seen() -> int:
+    """Returns a number that changes whenever Dynamo sets out to compile a function."""
+    return utils.curr_frame
 
 
 class Fallbacks:
@@ -13,7 +24,8 @@ class Fallbacks:
 
     def __init__(self) -> None:
         self._since = time.time_ns() // 1000
-        self._refusals_before = _refused_recompiles()
+        self._refusals_before = refused_recompiles()
+        self._breaks_before = list(utils.graph_break_reasons)
         self._reasons: dict[tuple[str, str], str] = {}
 
     def collect(self) -> list[tuple[str, str, str]]:
@@ -25,24 +37,53 @@ class Fallbacks:
                     reason += f" ({filename}:{record.fail_user_frame_lineno})"
                 source = f"{record.co_filename}:{record.co_firstlineno}"
                 self._reasons[record.co_name, source] = reason
-        if _refused_recompiles() > self._refusals_before:
-            self._note_recompile_limits()
+        if refused_recompiles() > self._refusals_before:
+            self._reasons |= {(name, source): why for name, source, why in at_recompile_limit()}
         return [(*function, reason) for function, reason in self._reasons.items()]
 
-    def _note_recompile_limits(self) -> None:
-        limit = torch._dynamo.config.recompile_limit
-        for code in filter(None, (ref() for ref in convert_frame.input_codes.seen)):
-            if _cache_entries(code) >= limit:
-                self._reasons[code.co_name, f"{code.co_filename}:{code.co_firstlineno}"] = (
-                    f"it was compiled {limit} times, which is torch._dynamo.config.recompile_limit"
-                )
+    def graph_breaks(self) -> list[str]:
+        """Returns the reason for each graph break, with its line."""
+        old = set(map(id, self._breaks_before))
+        new = (each for each in utils.graph_break_reasons if id(each) not in old)
+        return list(dict.fromkeys(map(describe_graph_break, new)))
+
+
+def refused_recompiles() -> int:
+    refusals = utils.counters["unimplemented"].items()
+    return sum(count for message, count in refusals if "recompile limit" in message)
+
+
+def at_recompile_limit() -> Iterator[tuple[str, str, str]]:
+    """Yields the name and source of each function that Dynamo will not compile again, and why."""
+    limit = torch._dynamo.config.recompile_limit
+    for code in _compiled_functions():
+        if _cache_entries(code) >= limit:
+            reason = f"it was compiled {limit} times, which is torch._dynamo.config.recompile_limit"
+            yield code.co_name, f"{code.co_filename}:{code.co_firstlineno}", reason
+
+
+def compiles_by_others(coverage: object) -> int:
+    """Returns the most times that any function was compiled by backends that lack this coverage."""
+
+    def is_foreign(entry: Any) -> bool:
+        watcher = getattr(entry.backend, "backend_ctx_ctor", None)
+        return getattr(watcher, "coverage", None) is not coverage
+
+    entries = map(eval_frame._debug_get_cache_entry_list, _compiled_functions())
+    return max((sum(map(is_foreign, each)) for each in entries), default=0)
+
+
+def raise_recompile_limits(extra: int) -> Callable[[], None]:
+    """Raises Dynamo's limits, which count every backend's compiles. Returns what lowers them again."""
+    config: Any = torch._dynamo.config
+    raised = {name: getattr(config, name) + extra for name in _LIMITS}
+    return config._make_closure_patcher(**raised)()
+
+
+def _compiled_functions() -> Iterator[CodeType]:
+    return filter(None, (ref() for ref in convert_frame.input_codes.seen))
 
 
 def _cache_entries(code: Any) -> int:
     count = getattr(eval_frame, "_get_total_cache_entry_count", None)  # from 2.13
     return count(code) if count else len(eval_frame._debug_get_cache_entry_list(code))
-
-
-def _refused_recompiles() -> int:
-    refusals = utils.counters["unimplemented"].items()
-    return sum(count for message, count in refusals if "recompile limit" in message)

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
 from remat._torch import ambient
+from remat.errors import BudgetWarning
 
 _CONFIGS: tuple[Any, ...] = (torch._inductor.config, functorch_config)
 
@@ -68,6 +69,7 @@ class CompileSnapshot:
                 warnings.warn(
                     f"remat: a plan was compiled assuming {unmet}. The graph's first plan runs in "
                     "its place, and may not fit. Call torch.compiler.reset() to start afresh.",
+                    BudgetWarning,
                     stacklevel=2,
                 )
                 return first(*args)

@@ -94,7 +94,7 @@ class GraphUnit:
         self, source: Source, sites: list[Site], bounds: dict[str, int], labels: Mapping[str, str]
     ) -> None:
         self._source, self._sites, self.bounds = source, sites, bounds
-        self._labelled = {labels[name]: size for name, size in bounds.items()}
+        self._labelled = {labels[name]: size for name, size in bounds.items() if name in labels}
         self._cache = source.cache.under(sites, bounds)
         self.plans: dict[Objective, CompiledPlan] = {}
 
@@ -114,12 +114,14 @@ class GraphUnit:
             report = describe(self.planner.plan(round_.objective), is_least=True)
         raise out_of_reach(round_.limit, compiled.usage.peak, report.at_peak, [report])
 
-    def compile_whole_step(self, budget: Bytes | Share | Least) -> CompiledPlan:
-        """Returns the plan for a graph that is the whole step."""
-        if not isinstance(budget, Share):
-            return self.compile(MinPeak() if isinstance(budget, Least) else PeakLimit(budget.count))
+    def compile_whole_step(self, budget: Bytes | Share | Least, beside: int = 0) -> CompiledPlan:
+        """Returns the plan for a graph that is the whole step, but for some bytes `beside` it."""
+        if isinstance(budget, Least):
+            return self.compile(MinPeak())
+        if isinstance(budget, Bytes):
+            return self.compile(PeakLimit(max(budget.count - beside, 1)))
         whole = self.compile(Fastest()) if budget.fraction == 1 else self.audit(Fastest())
-        limit = budget.of(whole.usage.peak)
+        limit = max(budget.of(whole.usage.peak + beside) - beside, 1)
         compiled = whole if budget.fraction == 1 else self.compile(PeakLimit(limit))
         report = replace(compiled.report, baseline_peak_bytes=whole.report.baseline_peak_bytes)
         return replace(compiled, report=replace(report, budget_bytes=limit))

@@ -265,7 +265,8 @@ class _Builder:
         size = nodes.storage_bytes(tensor)
         self.bounds.update(aot.bounds(size))
         planned = aot.size_hint(size)
-        return aot.expression(size) + self.allocator.bound(planned) - planned
+        exact = planned if aot.is_ranged(size) else aot.expression(size)
+        return exact + self.allocator.bound(planned) - planned
 
 
 def gradient_copy_bytes(joint: JointGraph, allocator: Allocator) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from heapq import heapify, heappop, heappush
 from itertools import accumulate
 from typing import TypeVar
@@ -23,6 +23,7 @@ class Moment:
     seen: int
     gradients: int = 0  # of weights, and so the same for any batch
     guessed: int = 0  # for temporaries of eager code
+    carried: int = 0  # gradients of an earlier step that this one has yet to add to
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Span:
     start: int  # its forward
     end: int  # its backward, or the first at which it holds nothing
     has_backward: bool = True
+    retaining: tuple[int, ...] = ()  # earlier backwards, which free nothing that it saved
 
 
 @dataclass(frozen=True)
@@ -44,24 +46,46 @@ class Trace:
     def load(self, usages: Sequence[Usage], *, guesses: bool = True) -> list[int]:
         """Returns the bytes held at each moment."""
         changes = [0] * (len(self.moments) + 1)
-        load = [m.seen + m.gradients + m.guessed * guesses for m in self.moments]
+        load = [m.seen + m.gradients + m.carried + m.guessed * guesses for m in self.moments]
         for span, usage in zip(self.spans, usages, strict=True):
             load[span.start] += usage.forward
             changes[span.start + 1] += usage.saved
             changes[span.end] -= usage.saved
             if span.has_backward:
                 load[span.end] += usage.backward
+            for moment in span.retaining:
+                load[moment] += usage.backward
         return [own + saved for own, saved in zip(load, accumulate(changes), strict=False)]
 
     def certain_peak(self, usages: Sequence[Usage]) -> int:
         """Returns the peak without what is only guessed of eager code."""
         return max(self.load(usages, guesses=False))
 
-    def scaled(self, growth: float) -> Trace:
-        moments = (
-            Moment(int(m.seen * growth), m.gradients, int(m.guessed * growth)) for m in self.moments
+    def held_at_first_backward(self, usages: Sequence[Usage]) -> int:
+        """Returns what is held as the first backward of any call begins, without its tangents."""
+        starts = (
+            (min((*span.retaining, span.end)), call)
+            for call, span in enumerate(self.spans)
+            if span.has_backward or span.retaining
         )
-        return Trace(tuple(moments), self.spans)
+        moment, call = min(starts)
+        saved = 0 if self.spans[call].retaining else usages[call].saved
+        return self.load(usages)[moment] - usages[call].backward + saved
+
+    def scaled(self, growth: float) -> Trace:
+        return self._with(
+            lambda m: replace(m, seen=int(m.seen * growth), guessed=int(m.guessed * growth))
+        )
+
+    def reserving(self, nbytes: int) -> Trace:
+        """Returns the trace with room at every moment for what it did not show."""
+        return self._with(lambda moment: replace(moment, guessed=moment.guessed + nbytes))
+
+    def without_carried(self) -> Trace:
+        return self._with(lambda moment: replace(moment, carried=0))
+
+    def _with(self, change: Callable[[Moment], Moment]) -> Trace:
+        return Trace(tuple(map(change, self.moments)), self.spans)
 
 
 class Allocation:
@@ -85,8 +109,8 @@ class Allocation:
         slack[span.start] -= usage.forward - old.forward
         between = slice(span.start + 1, span.end)
         slack[between] = [free - usage.saved + old.saved for free in slack[between]]
-        if span.has_backward:
-            slack[span.end] -= usage.backward - old.backward
+        for moment in (*span.retaining, span.end) if span.has_backward else span.retaining:
+            slack[moment] -= usage.backward - old.backward
         self.usages[call] = usage
         return True
 
@@ -113,7 +137,9 @@ class Allocation:
     def _slacks(self, call: int) -> tuple[int, int, int]:
         span, slack = self._spans[call], self._slack
         backward = slack[span.end] if span.has_backward else UNLIMITED
-        return slack[span.start], min(slack[span.start + 1 : span.end], default=UNLIMITED), backward
+        saved = min(slack[span.start + 1 : span.end], default=UNLIMITED)
+        shared = min((slack[moment] // 2 for moment in span.retaining), default=UNLIMITED)
+        return slack[span.start], min(saved, shared), min(backward, shared)
 
     def _worth(self, call: int, usage: Usage, least_slack: int) -> float | None:
         """Returns the price saved per byte added to the peak, or None if it has no gain or room."""

@@ -1,21 +1,35 @@
-"""The step that is under way: from a graph's first call to the end of the backward that follows."""
+"""Runs the step that is under way, and reports its events to the state machine and the profiler."""
 
 from __future__ import annotations
 
 import functools
+import threading
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Protocol
 
 from remat._torch import autograd, tree_leaves
 from remat.capture.remap import FqnRemap
+from remat.device.model import DeviceModel
+from remat.errors import BudgetWarning
 from remat.runtime import eager_estimate
 from remat.runtime.captured import CapturedGraph
-from remat.runtime.plan_cache import Call, StepPlan, StepPlanCache
+from remat.runtime.footprint import Footprint
+from remat.runtime.meter import AllocatorMeter, HeapMeter
+from remat.runtime.plan_cache import StepPlanCache
 from remat.runtime.profiler import StepProfiler
 from remat.runtime.shapes import Sizes
+from remat.runtime.step import Habit, State, Step
+from remat.runtime.step_plan import Call, ObservedStep, StepPlan
+
+
+class Listener(Protocol):
+    def backward_began(self, step: ActiveStep) -> None: ...
+
+    def backward_ended(self, step: ActiveStep) -> None: ...
 
 
 class ActiveStep:
@@ -23,71 +37,115 @@ class ActiveStep:
 
     def __init__(
         self,
+        machine: Step,
         plan_cache: StepPlanCache,
         step_plan: StepPlan | None,
-        profiler: StepProfiler | None,
-        on_end: Callable[[ActiveStep], None],
+        meter: AllocatorMeter | HeapMeter,
+        model: DeviceModel,
+        gradient_bytes: Callable[[], int],
+        carried: int,
+        listener: Listener,
     ) -> None:
-        self.plan_cache, self.profiler, self._on_end = plan_cache, profiler, on_end
-        self.step_plan = step_plan
+        self.machine, self.plan_cache, self.step_plan = machine, plan_cache, step_plan
+        self.profiler: StepProfiler | None = None
         self.calls: list[Call] = []
         self.remaps: list[FqnRemap] = []
-        self.has_left_plan = self.has_begun_backward = self.has_ended = False
-        self.reached_first_call = False  # in backward
+        self.has_left_plan = False
+        self._meter, self._model, self._listener = meter, model, listener
+        self._footprint, self._gradient_bytes = Footprint(carried=carried), gradient_bytes
         self._counts: Counter[CapturedGraph] = Counter()
         self._nodes: list[weakref.ref[Any]] = []
+        self._dropped: deque[int] = deque()  # calls whose nodes have died, in whatever thread
+        self._thread = threading.get_ident()
 
     @property
-    def is_over(self) -> bool:
-        """Returns whether backward has begun, or the step's results were dropped without one."""
-        if self.has_begun_backward or not self._nodes:
-            return True
-        if self._nodes[0]() is not None:
-            return False
-        return 2 * sum(node() is None for node in self._nodes) > len(self._nodes)
+    def takes_a_call(self) -> bool:
+        self._note_dropped()
+        return self.machine.takes_a_call
+
+    def observed(self) -> ObservedStep:
+        return ObservedStep(
+            self.calls, tuple(self.machine.events), self._footprint, self._meter.reading
+        )
 
     def run(self, graph: CapturedGraph, remap: FqnRemap, sizes: Sizes, args: Sequence[Any]) -> Any:
         call = self._next_call(graph, sizes)
         for caveat in call.plan.report.caveats:
-            warnings.warn(f"remat: {caveat}", stacklevel=1)
+            warnings.warn(f"remat: {caveat}", BudgetWarning, stacklevel=1)
         if self.profiler:
             self.profiler.before_forward(args)
         self.calls.append(call)
         self.remaps.append(remap)
-        first = autograd.next_node_number()
-        outputs = (graph.replay_safe_plan if call.may_be_replayed else call.plan).run(*args)
-        results = tree_leaves(outputs)
-        roots = eager_estimate.makers(results)
-        made = eager_estimate.ancestors(roots, lambda node: autograd.node_number(node) >= first)
-        node = next(filter(autograd.is_compiled_node, made), None)
+        index, first, node = self.machine.forward(graph.habit), autograd.next_node_number(), None
+        try:
+            outputs = (graph.replay_safe_plan if call.may_be_replayed else call.plan).run(*args)
+            results = tree_leaves(outputs)
+            roots = eager_estimate.makers(results)
+            made = eager_estimate.ancestors(roots, lambda op: autograd.node_number(op) >= first)
+            node = next(filter(autograd.is_compiled_node, made), None)
+        finally:
+            if node is None:
+                self.machine.release(index)
         if node is not None:
-            self._nodes.append(weakref.ref(node))
-            node.register_prehook(functools.partial(self._before_backward, len(self.calls) - 1))
+            dropped = self._dropped
+            self._nodes.append(weakref.ref(node, lambda _: dropped.append(index)))
+            node.register_prehook(functools.partial(self._before_backward, index))
         if self.profiler:
             self.profiler.after_forward(node, results)
         return outputs
 
+    def note_unplanned(self, peak: int) -> None:
+        """Takes note that a graph with no backward runs now, and peaks this high."""
+        self._footprint |= Footprint(unplanned=peak)
+        if self.profiler:
+            self.profiler.note_unplanned(peak)
+
     def _next_call(self, graph: CapturedGraph, sizes: Sizes) -> Call:
         key = graph, self._counts[graph]
-        self._counts[graph] += 1
         planned = self.step_plan and self.step_plan.plan_for(key, sizes)
         self.has_left_plan |= self.step_plan is not None and not planned
         plan = planned or self.plan_cache.lean(key, sizes)
+        self._counts[graph] += 1
         return Call(key, sizes, plan, may_be_replayed=autograd.active_hooks() is not None)
+
+    def _note_dropped(self) -> None:
+        while self._dropped:
+            graph = self.calls[index := self._dropped.popleft()].key[0]
+            if index not in self.machine.reached and graph.habit is Habit.UNKNOWN:
+                graph.habit = Habit.DROPPED
+            if self.machine.state is not State.OVER:
+                self.machine.release(index)
 
     @autograd.hidden_from_dynamo
     def _before_backward(self, index: int, tangents: Sequence[Any]) -> None:
-        if self.has_ended:  # a second backward through a retained graph
+        if self.machine.is_late(index):
+            self.calls[index].key[0].habit = Habit.LATE
+        if self.machine.state is State.OVER:
             return
-        if not self.has_begun_backward:
-            self.has_begun_backward = True
-            # Twice, to come after DDP's and FSDP's own callbacks, which wait for their collectives.
-            autograd.after_backward(lambda: autograd.after_backward(self._end))
-        self.reached_first_call |= index == 0
+        if self.machine.state is not State.BACKWARD:
+            self._begin_backward(tangents)
+        self.machine.backward(index, retains=(retains := autograd.keeps_graph()))
         if self.profiler:
-            self.profiler.before_backward(index, tangents)
+            self.profiler.before_backward(index, tangents, retains=retains)
+
+    def _begin_backward(self, tangents: Sequence[Any]) -> None:
+        # Twice, to come after DDP's and FSDP's own callbacks, which wait for their collectives.
+        autograd.after_backward(lambda: autograd.after_backward(self._end_backward))
+        self._listener.backward_began(self)
+        self._note_dropped()
+        if not self.machine.backwards:
+            accumulated = self._footprint.carried and self._gradient_bytes()
+            self._footprint = replace(self._footprint, accumulated=accumulated)
+            saved = sum(self.calls[index].plan.usage.saved for index in self.machine.in_flight)
+            self._meter.before_first_backward(saved + accumulated, tangents)
+        roots = autograd.backward_roots(self._thread)
+        self._footprint = self._footprint.with_backward(roots, self._model)
 
     @autograd.hidden_from_dynamo
-    def _end(self) -> None:
-        self.has_ended = True
-        self._on_end(self)
+    def _end_backward(self) -> None:
+        self._note_dropped()
+        self.machine.end_backward()
+        self._meter.after_backward()
+        if self.profiler:
+            self.profiler.after_backward()
+        self._listener.backward_ended(self)

@@ -3,18 +3,28 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from remat._torch import autograd, default_store, dynamo, inner_tensors
+from remat._torch import autograd, default_store, dynamo, inner_tensors, storage_id
 from remat.compile.driver import CompiledPlan, GraphUnit, Source
 from remat.device.memory import main_device
 from remat.graph.annotations import Site
 from remat.plan.objective import Fastest, MinSaved
 from remat.policy.fqn import calling_modules
 from remat.runtime.shapes import Shapes, Sizes, covers
+from remat.runtime.step import Habit
+
+
+class Extent(Enum):
+    """How much of a step a graph shows itself to be. This picks its first plan, and nothing else."""
+
+    PART = auto()  # there is a sign of other graphs, such as a graph break
+    MODEL = auto()  # there is none, but the loss is computed outside it
+    STEP = auto()  # every output that takes a gradient is a scalar, or leads to one
 
 
 @dataclass(eq=False)
@@ -26,10 +36,10 @@ class CapturedGraph:
     shapes: Shapes
     device: torch.device
     weight_bytes: int  # of the weights that it trains
-    has_loss: bool
-    may_be_alone: bool  # nothing has shown that the step has other graphs
+    extent: Extent
 
     def __post_init__(self) -> None:
+        self.habit = Habit.UNKNOWN
         self._units: dict[tuple[int, ...], GraphUnit] = {}
 
     @classmethod
@@ -39,21 +49,12 @@ class CapturedGraph:
         device = main_device(dynamo.example_tensors(gm))
         trained = [v for v in inputs if isinstance(v, torch.Tensor) and v.requires_grad]
         weights = inner_tensors(v for v in trained if isinstance(v, nn.Parameter))
-        results = map(dynamo.example_of, gm.graph.output_node().all_input_nodes)
-        has_loss = any(getattr(r, "requires_grad", False) and r.dim() == 0 for r in results)
-        is_part = (
-            dynamo.is_cut_by_graph_break(gm)
-            or dynamo.encloses_compiled_code(calling_modules())
-            or not all(tensor.is_leaf for tensor in trained)
-            or autograd.active_hooks() is not None
-            or default_store() is not None  # other ranks, and the memory of FSDP's hooks
-        )
         weight_bytes = sum(weight.nbytes for weight in weights)
-        return cls(source, sites, Shapes(gm, inputs), device, weight_bytes, has_loss, not is_part)
+        return cls(source, sites, Shapes(gm, inputs), device, weight_bytes, _extent(gm, trained))
 
     def with_annotations(self, sites: list[Site]) -> "CapturedGraph":
         """Returns the same graph under other answers. It is not traced again."""
-        return replace(self, sites=sites, may_be_alone=False)
+        return replace(self, sites=sites, extent=Extent.PART)
 
     def at(self, bounds: Sizes) -> GraphUnit:
         """Returns the graph's plans for sizes up to these."""
@@ -74,3 +75,22 @@ class CapturedGraph:
         """Returns a lean plan that holds for these sizes, if one is compiled already."""
         units = (unit for unit in self._units.values() if covers(unit.bounds, sizes))
         return next(filter(None, (unit.plans.get(MinSaved()) for unit in units)), None)
+
+
+def _extent(gm: fx.GraphModule, trained: Sequence[torch.Tensor]) -> Extent:
+    if (
+        dynamo.is_cut_by_graph_break(gm)
+        or dynamo.encloses_compiled_code(calling_modules())
+        or not all(tensor.is_leaf for tensor in trained)
+        or autograd.active_hooks() is not None
+        or default_store() is not None  # other ranks, and the memory of FSDP's hooks
+    ):
+        return Extent.PART
+    values = {node: dynamo.example_of(node) for node in gm.graph.output_node().all_input_nodes}
+    outputs = {node for node, value in values.items() if getattr(value, "requires_grad", False)}
+    in_loss = {node for node in outputs if values[node].dim() == 0}
+    for node in reversed(gm.graph.nodes):
+        in_loss.update(node.all_input_nodes if node in in_loss else ())
+    read = {storage_id(v) for v in map(dynamo.example_of, in_loss) if isinstance(v, torch.Tensor)}
+    is_step = in_loss and all(storage_id(values[node]) in read for node in outputs)
+    return Extent.STEP if is_step else Extent.MODEL

@@ -15,7 +15,7 @@ from remat.ops import Trait
 Node: TypeAlias = Any
 
 # An op's gradient in, its gradient out, and one temporary.
-_TEMPORARIES = 3
+TEMPORARIES = 3
 
 
 def makers(values: Iterable[object]) -> list[Node]:
@@ -34,14 +34,14 @@ def backward_order(roots: Iterable[Node]) -> list[Node]:
 
 def ancestors(roots: Iterable[Node], wanted: Callable[[Node], bool]) -> Iterator[Node]:
     """Yields these nodes and the ops behind them, as far back as they are `wanted`."""
-    pending = list(roots)
+    pending = [root for root in roots if not autograd.is_leaf(root)]
     seen = {None}
     while pending:
         node = pending.pop()
-        if node not in seen and leaf_of(node) is None and wanted(node):
+        if node not in seen and wanted(node):
             seen.add(node)
             yield node
-            pending += [parent for parent, _ in node.next_functions]
+            pending += [p for p, _ in node.next_functions if not autograd.is_leaf(p)]
 
 
 def leaf_of(node: Node) -> torch.Tensor | None:
@@ -53,7 +53,7 @@ def temporaries(nodes: Sequence[Node], model: DeviceModel) -> int:
     """Estimates what these eager ops take for a moment, in either pass, beyond what they keep."""
     sizes = [(leaf_of(node) is not None, _result_bytes(node, model)) for node in nodes]
     activation = max((size for is_leaf, size in sizes if not is_leaf), default=0)
-    return _TEMPORARIES * activation + max((size for is_leaf, size in sizes if is_leaf), default=0)
+    return TEMPORARIES * activation + max((size for is_leaf, size in sizes if is_leaf), default=0)
 
 
 def loss_peak(nodes: Sequence[Node], model: DeviceModel) -> int:
@@ -64,14 +64,13 @@ def loss_peak(nodes: Sequence[Node], model: DeviceModel) -> int:
     kept: set[Node] = set()
     for node in nodes:
         saves = autograd.saved_names(node)
-        is_view = _has(node, Trait.VIEW)
-        if any("result" not in name for name in saves) or (is_view and node in kept):
+        if any("result" not in name for name in saves) or (is_view(node) and node in kept):
             kept.update(parent for parent, _ in node.next_functions)
         if any("result" in name for name in saves):
             kept.add(node)
     held = peak = 0
     for node in reversed(nodes):
-        if leaf_of(node) is not None or _has(node, Trait.VIEW):
+        if leaf_of(node) is not None or is_view(node):
             continue
         result = _result_bytes(node, model)
         handed_on = sum(edge_bytes(edge, model) for edge in node.next_functions)
@@ -82,9 +81,23 @@ def loss_peak(nodes: Sequence[Node], model: DeviceModel) -> int:
     return peak
 
 
+def describe(node: Node) -> str:
+    """Names the op that a node differentiates, with the shape of its first result."""
+    return f"{_op_name(node.name())}{next(iter(autograd.result_shapes(node)), '')}"
+
+
+def is_view(node: Node) -> bool:
+    return _has(node, Trait.VIEW)
+
+
+@functools.lru_cache(maxsize=1024)
+def _op_name(node_name: str) -> str:
+    return re.sub(r"Backward\d*$", "", node_name)
+
+
 def _has(node: Node, trait: Trait) -> bool:
     """Returns whether the op that a node differentiates has a trait."""
-    return re.sub(r"Backward\d*$", "", node.name()).lower() in _names_with(trait)
+    return _op_name(node.name()).lower() in _names_with(trait)
 
 
 @functools.cache

@@ -1,17 +1,19 @@
 """Keeps the plans for the steps that begin with one graph, by the bounds on their sizes.
 
-A graph that holds its loss, and seems to be the whole step, is planned at once. Any other step first
-runs on lean plans while it is profiled, and gets its own plans as the next one begins. A new plan has
-headroom: it is made for somewhat larger sizes, so that a batch which grows needs no new one.
+A step first runs on lean plans while it is profiled, and gets its own plans as the next one begins. Only
+a graph that shows itself to be the whole step is planned at once, until a step is seen to be more. A new
+plan has headroom: it is made for somewhat larger sizes, so that a batch which grows needs no new one.
 """
 
 import functools
-import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any
 
-from remat.budget import Bytes, Share
+import torch
+
+from remat.budget import Bytes, Least, Share
 from remat.compile.advice import out_of_reach
 from remat.compile.driver import CompiledPlan, GraphUnit
 from remat.device.allocator import allocator_of
@@ -19,85 +21,69 @@ from remat.errors import BudgetError
 from remat.plan.allocate import Trace
 from remat.plan.objective import UNLIMITED, Fastest, MinSaved
 from remat.plan.units import CallSite, assign_plans
-from remat.report.records import StepReport
-from remat.runtime.captured import CapturedGraph
+from remat.runtime import summary
+from remat.runtime.captured import CapturedGraph, Extent
+from remat.runtime.footprint import Footprint, weights_among
+from remat.runtime.profiler import StepProfiler
 from remat.runtime.resolver import BudgetResolver
-from remat.runtime.shapes import Sizes, covers, volume
-from remat.runtime.summary import shortfall, summarize
-
-Key: TypeAlias = tuple[CapturedGraph, int]
-"""A graph, and how often it has run before in the step."""
+from remat.runtime.shapes import Sizes, volume
+from remat.runtime.step import ONE_CALL
+from remat.runtime.step_plan import Call, Key, ObservedStep, Overrun, ProfiledStep, StepPlan
 
 # Sizes that keep coming get a plan of their own, if theirs was made for larger ones. The first few such
 # plans are exact. If more are needed the sizes evidently drift, and the plans get a little headroom.
 _EXACT_REFINEMENTS, _MAX_REFINEMENTS, _REFINED_HEADROOM = 6, 12, 0.2
 _USES_BEFORE_REFINING = 32  # unless the same sizes come twice in a row
 _PATIENCE = 8  # steps to wait for one that is as large as a surprise was
+_WORTH_A_PLAN = 0.03  # of the peak
 _LOSS_TERMS = 4  # allowed for in a loss that has not been seen yet
 
 
-@dataclass(frozen=True)
-class Call:
-    """One call of a graph in a step that has run."""
-
-    key: Key
-    sizes: Sizes
-    plan: CompiledPlan
-    may_be_replayed: bool = False  # by a checkpoint, so it runs the graph's `replay_safe_plan`
-
-    @property
-    def unit(self) -> GraphUnit | None:
-        return None if self.may_be_replayed else self.key[0].at(self.plan.bounds)
-
-
 @dataclass
-class StepPlan:
-    """A plan for each call of a step. The first one's bounds tell which steps it is for."""
+class History:
+    """What a backend's steps have shown, whichever graph they began with."""
 
-    plans: dict[Key, CompiledPlan]
-    report: StepReport | None = None  # None for a graph that is the whole step
-    loose_uses: int = 0  # by steps that were much smaller than its bounds
+    has_seen_more: bool = False  # than one call of one graph, in a step
+    has_been_surprised: bool = False  # by eager code, after which a step is no longer refused
+    highest_peak: int = 0  # above its budget, that the user has been warned of
 
-    @property
-    def bounds(self) -> Sizes:
-        return next(iter(self.plans.values())).bounds
-
-    def plan_for(self, key: Key, sizes: Sizes) -> CompiledPlan | None:
-        plan = self.plans.get(key)
-        return plan if plan and covers(plan.bounds, sizes) else None
-
-
-class _ProfiledStep(NamedTuple):
-    """A step that has run on lean plans, as it would be at the bounds of those plans."""
-
-    calls: list[Call]
-    trace: Trace
-    least: int  # its peak on those plans
-    limit: int
+    def news(self, step: ProfiledStep) -> bool:
+        """Returns whether a step may exceed its budget by more than any has, and remembers it."""
+        is_news = step.peak > max(step.limit, self.highest_peak)
+        self.highest_peak = step.peak if is_news else self.highest_peak
+        return is_news
 
 
 class StepPlanCache:
     """Chooses the plans for each step that begins with one graph, and makes those that it lacks."""
 
-    def __init__(self, graph: CapturedGraph, budget: BudgetResolver) -> None:
-        self._graph, self._budget = graph, budget
+    def __init__(self, graph: CapturedGraph, budget: BudgetResolver, history: History) -> None:
+        self._graph, self._budget, self._history = graph, budget, history
         self._step_plans: list[StepPlan] = []
-        self._profiled: _ProfiledStep | None = None  # whose plans are yet to be compiled
+        self._profiled: ProfiledStep | None = None  # whose plans are yet to be compiled
         self._headroom = 1.0  # of new plans: see `Shapes.widen`
         self._lean_headroom: float | None = None  # in the present step, or None if it has a plan
         self._last_sizes: Sizes | None = None
-        self._refinements = self._waited = 0
-        self._surprise: dict[Key, Sizes] = {}  # the calls of a step that its plan did not expect
+        self._refinements = self._waited = self._most_carried = 0
+        self._surprise: ObservedStep | None = None  # a step that its plan did not expect
+        self._reserve = 0  # for what the allocator has counted, and no profile explains
+        self._weights: list[weakref.ref[torch.Tensor]] = []  # that the last profiled step trained
 
-    def compile_first_plan(self, graph: CapturedGraph, is_sole: Callable[[], bool]) -> None:
+    def weights_with(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        """Returns the weights that a step is known to train, if it begins with these inputs."""
+        profiled = [weight for ref in self._weights if (weight := ref()) is not None]
+        return profiled or weights_among(args)
+
+    def compile_first_plan(
+        self, graph: CapturedGraph, carried: int, is_sole: Callable[[], bool]
+    ) -> None:
         """Compiles the plan that a new graph's first call is likely to need, while Dynamo watches.
 
-        If the graph seems to be the whole step, and `is_sole` agrees, it is refused before it runs.
+        If the graph seems to be the only one, and `is_sole` agrees, it is refused before it runs.
         """
         sizes = graph.shapes.traced
-        graph.may_be_alone &= graph is self._graph
         try:
-            if graph is self._graph and self.begin(sizes):
+            if graph is self._graph and self.begin(sizes, carried):
                 return
         except BudgetError:
             if not sizes:
@@ -106,26 +92,29 @@ class StepPlanCache:
         report = self.lean((graph, 0), sizes).report
         budget = self._budget.resolve(graph.weight_bytes)
         is_over = isinstance(budget, Bytes) and report.peak_bytes > budget.count
-        if is_over and graph.may_be_alone and not sizes and is_sole():
+        is_only = graph is self._graph and self._extent is Extent.MODEL
+        if is_over and is_only and not sizes and is_sole():
             assert isinstance(budget, Bytes)
             least = report.peak_bytes + _LOSS_TERMS * allocator_of(graph.device).scalars
             raise out_of_reach(budget.count, least, report.at_peak, [report])
 
-    def begin(self, sizes: Sizes) -> StepPlan | None:
-        """Returns the plan for a step with these sizes, or None if it has to be profiled first."""
+    def begin(self, sizes: Sizes, carried: int) -> StepPlan | None:
+        """Returns the plan for a step with these sizes and gradients, or None if it needs a profile."""
         profiled, self._profiled = self._profiled, None
         if profiled is not None:
-            self._step_plans.append(step_plan := _plan_step(profiled, compiles=True))
-            caveats = step_plan.report.caveats if step_plan.report else ()
-            for caveat in caveats if self._budget.is_given else ():
-                warnings.warn(f"remat: {caveat}", stacklevel=2)
+            self._step_plans.append(self._plan_step(profiled, compiles=True))
         repeats, self._last_sizes = sizes == self._last_sizes, sizes
-        covering = [each for each in self._step_plans if covers(each.bounds, sizes)]
-        known = min(covering, key=lambda each: volume(each.bounds), default=None)
+        self._most_carried = max(self._most_carried, carried)
+        suited = [each for each in self._step_plans if each.suits(sizes, carried)]
+        known = min(suited, key=lambda p: (volume(p.bounds), p.footprint.carried), default=None)
+        if known is not None and not carried:
+            known = self._for_fresh_gradients(known)
         headroom = self._headroom if known is None else self._refine(known, sizes, repeats)
-        if headroom is not None and self._graph.may_be_alone and self._graph.has_loss:
-            known, headroom = StepPlan({(self._graph, 0): self._alone(sizes, headroom)}), None
-            self._step_plans.append(known)
+        if headroom is not None and self._extent is Extent.STEP:
+            whole = self._whole_step(sizes, headroom, carried and self._most_carried)
+            if whole is not None:
+                known, headroom = whole, None
+                self._step_plans.append(whole)
         self._lean_headroom = headroom
         return known if headroom is None else None
 
@@ -135,45 +124,87 @@ class StepPlanCache:
 
     def preview(self) -> StepPlan | None:
         """Returns the plan that the next step will compile, by estimates, if there is one."""
-        return self._profiled and _plan_step(self._profiled, compiles=False)
+        return self._plan_step(self._profiled, compiles=False) if self._profiled else None
 
     def lean(self, key: Key, sizes: Sizes) -> CompiledPlan:
         """Returns the plan for a call that the present step has no plan for."""
-        graph, expected, headroom = key[0], self._surprise.get(key, sizes), self._lean_headroom
+        graph, headroom = key[0], self._lean_headroom
+        surprising = self._surprise.calls if self._surprise else ()
+        expected = next((call.sizes for call in surprising if call.key == key), sizes)
         largest = {name: max(size, expected[name]) for name, size in sizes.items()}
         bounds = graph.shapes.widen(largest, self._headroom if headroom is None else headroom)
         if headroom is None:
             return graph.lean_covering(sizes) or graph.at(bounds).compile(MinSaved())
-        opens = key == (self._graph, 0) and graph.may_be_alone
+        opens = key == (self._graph, 0) and self._extent is not Extent.PART
         return graph.at(bounds).compile(MinSaved(self._budget.negligible if opens else 0))
 
-    def forget(self, step_plan: StepPlan, calls: Sequence[Call]) -> None:
-        """Drops a plan whose step made more calls than it was made for, or larger ones."""
-        self._step_plans = [other for other in self._step_plans if other is not step_plan]
-        self._surprise, self._waited = {call.key: call.sizes for call in calls}, 0
-        self._graph.may_be_alone = False
+    def forget(self, step_plan: StepPlan, step: ObservedStep, overrun: Overrun | None) -> None:
+        """Drops a plan that a step did not keep to, or all plans if that step may have overrun."""
+        kept = () if overrun else self._step_plans
+        self._step_plans = [other for other in kept if other is not step_plan]
+        self._surprise, self._waited, self._history.has_seen_more = step, 0, True
+        self._history.has_been_surprised |= all(c.key in step_plan.plans for c in step.calls)
 
-    def learn(self, calls: list[Call], trace: Trace, weight_bytes: int) -> BudgetError | None:
-        """Takes in a profiled step. Returns the error to raise if it cannot fit."""
-        self._graph.may_be_alone &= len(calls) <= 1
-        profiled = self._at_bounds(calls, trace, weight_bytes)
-        if profiled.least > profiled.limit and any(c.plan.bounds != c.sizes for c in calls):
-            self._headroom /= 2
-            exact = [replace(c, plan=c.key[0].at(c.sizes).compile(MinSaved())) for c in calls]
-            profiled = self._at_bounds(exact, trace, weight_bytes)
-        if profiled.least > profiled.limit:
-            return shortfall(profiled.trace, [call.plan for call in profiled.calls], profiled.limit)
-        self._waited += 1
-        if self._waited > _PATIENCE or self._surprise.keys() <= {call.key for call in calls}:
-            self._profiled, self._surprise = profiled, {}
-        return None
+    def refusal(self, step: ObservedStep, profiler: StepProfiler) -> BudgetError | None:
+        """Returns the error to raise if a step, as far as it has been profiled, is sure not to fit."""
+        if self._history.has_been_surprised or step.retains or self._extent is Extent.STEP:
+            return None
+        profiled = self._fitted(step, profiler.trace(), profiler.weight_bytes)
+        return summary.shortfall(profiled) if profiled.least > profiled.limit else None
+
+    def learn(
+        self, step: ObservedStep, profiler: StepProfiler, *, is_typical: bool
+    ) -> ProfiledStep:
+        """Takes in a profiled step, to plan for it unless a larger one is expected. Returns it."""
+        trace = profiler.trace()
+        profiled = self._fitted(step, trace, profiler.weight_bytes)
+        if not is_typical:
+            return profiled
+        self._history.has_seen_more |= len(step.calls) > 1
+        self._weights = list(map(weakref.ref, profiler.weights))
+        pairs = zip(step.calls, profiled.calls, strict=True)
+        self._headroom /= 2 if any(a.plan.bounds != b.plan.bounds for a, b in pairs) else 1
+        surprise, footprint, lacking = self._surprise, profiled.footprint, 0
+        if surprise is not None:
+            self._waited += 1
+            seen = replace(surprise.footprint, carried=0, accumulated=0)
+            footprint, lacking = footprint | seen, sum(seen.beyond(footprint).values())
+            has_calls = {call.key for call in surprise.calls} <= {call.key for call in step.calls}
+            is_alike = has_calls and step.retains >= surprise.retains and not lacking
+            if not is_alike and self._waited <= _PATIENCE:
+                return profiled
+            if [call.key for call in surprise.calls] == [call.key for call in step.calls]:
+                explained = max(trace.load([call.plan.usage for call in surprise.calls])) + lacking
+                self._reserve = max(self._reserve, surprise.reading.peak - explained)
+        trace = profiled.trace.reserving(self._reserve + lacking)
+        self._profiled, self._surprise = replace(profiled, trace=trace, footprint=footprint), None
+        return replace(profiled, trace=profiled.trace.reserving(self._reserve))
+
+    @property
+    def _extent(self) -> Extent:
+        return Extent.PART if self._history.has_seen_more else self._graph.extent
+
+    def _for_fresh_gradients(self, step_plan: StepPlan) -> StepPlan:
+        """Returns a plan like this one that leaves no room for earlier gradients, if that gains."""
+        if step_plan.footprint.carried < _WORTH_A_PLAN * step_plan.peak or not step_plan.costs_time:
+            return step_plan
+        if (profiled := step_plan.profiled) is None:
+            fresh = self._whole_step(step_plan.bounds, 0.0, 0)
+        else:
+            footprint = replace(profiled.footprint, carried=0, accumulated=0)
+            profiled = replace(
+                profiled, footprint=footprint, trace=profiled.trace.without_carried()
+            )
+            fresh = self._plan_step(self._with_share(profiled), compiles=True)
+        assert fresh is not None
+        self._step_plans.append(fresh)
+        return fresh
 
     def _refine(self, step_plan: StepPlan, sizes: Sizes, repeats: bool) -> float | None:
         """Returns the headroom of a plan that suits these sizes better, if one is due."""
-        costs_time = any(plan.report.added_compute for plan in step_plan.plans.values())
         headroom = 0.0 if repeats and self._refinements < _EXACT_REFINEMENTS else _REFINED_HEADROOM
         loose = volume(sizes) * 2**headroom < 0.92 * volume(step_plan.bounds)
-        if not (costs_time and loose) or self._graph.shapes.are_declared:
+        if not (step_plan.costs_time and loose) or self._graph.shapes.are_declared:
             return None
         step_plan.loose_uses += 1
         due = repeats or step_plan.loose_uses >= _USES_BEFORE_REFINING
@@ -182,46 +213,86 @@ class StepPlanCache:
         step_plan.loose_uses, self._refinements = 0, self._refinements + 1
         return min(self._headroom, headroom)
 
-    def _alone(self, sizes: Sizes, headroom: float) -> CompiledPlan:
+    def _whole_step(self, sizes: Sizes, headroom: float, carried: int) -> StepPlan | None:
+        """Plans the graph as all of its step. Returns None if only the `carried` bytes do not fit."""
         graph, budget = self._graph, self._budget.resolve(self._graph.weight_bytes)
         tries = [(graph.shapes.widen(sizes, headroom), budget), (sizes, budget)]
-        if (
-            self._budget.granted
-        ):  # a small batch is mostly gradients, so a fraction may be too little
+        # A small batch is mostly gradients, so a fraction of its own peak may be too little.
+        if self._budget.granted:
             tries.append((sizes, Bytes(self._budget.granted)))
         for bounds, limit in tries:
             try:
-                plan = graph.at(bounds).compile_whole_step(limit)
+                plan = graph.at(bounds).compile_whole_step(limit, carried)
                 break
-            except BudgetError:
-                if (bounds, limit) == tries[-1]:
+            except BudgetError as error:
+                if (bounds, limit) != tries[-1]:
+                    continue
+                if not carried:
                     raise
+                if isinstance(limit, Bytes) and error.least_bytes > limit.count:
+                    graph.at(bounds).compile_whole_step(limit)  # raises, with the right figures
+                return None
         self._headroom /= 1 if bounds == tries[0][0] else 2
+        granted, binds = (plan.report.budget_bytes or 0) + carried, self._budget.binds
         if isinstance(budget, Share):
-            self._budget.granted = max(self._budget.granted, plan.report.budget_bytes or 0)
-        return plan
+            self._budget.granted = max(self._budget.granted, granted)
+        usage, scalars = plan.usage, _LOSS_TERMS * allocator_of(graph.device).scalars
+        return StepPlan(
+            {(graph, 0): plan},
+            ONE_CALL,
+            Footprint(carried=carried, accumulated=carried),
+            peak=usage.peak + carried,
+            held=usage.saved + usage.outputs + carried + scalars,
+            limit=granted if binds else UNLIMITED,
+            report=summary.with_gradients(plan, carried) if carried and binds else None,
+        )
 
-    def _at_bounds(self, calls: list[Call], trace: Trace, weight_bytes: int) -> _ProfiledStep:
-        trace = trace.scaled(max(c.key[0].shapes.growth(c.sizes, c.plan.bounds) for c in calls))
-        limit = least = trace.certain_peak([call.plan.usage for call in calls])
-        if isinstance(budget := self._budget.resolve(weight_bytes), Bytes):
-            limit = budget.count
-        elif budget == Share(1):
-            limit = UNLIMITED  # all of the peak with no budget, whatever eager code adds to it
-        elif isinstance(budget, Share):
-            fastest = (call.unit.audit(Fastest()) if call.unit else call.plan for call in calls)
-            limit = budget.of(trace.certain_peak([plan.usage for plan in fastest]))
-            self._budget.granted = max(self._budget.granted, limit if least <= limit else 0)
-            limit = limit if least <= limit else max(limit, self._budget.granted)
-        return _ProfiledStep(calls, trace, least, limit)
+    def _fitted(self, step: ObservedStep, trace: Trace, weight_bytes: int) -> ProfiledStep:
+        """Returns a step at its plans' bounds or, if it fits better there, at its own sizes."""
+        wide = self._at_bounds(step, step.calls, trace, weight_bytes)
+        if wide.peak <= wide.limit or all(call.plan.bounds == call.sizes for call in step.calls):
+            return wide
+        calls = [replace(c, plan=c.key[0].at(c.sizes).compile(MinSaved())) for c in step.calls]
+        exact = self._at_bounds(step, calls, trace, weight_bytes)
+        return exact if exact.peak <= exact.limit or wide.least > wide.limit else wide
 
+    def _at_bounds(
+        self, step: ObservedStep, calls: list[Call], trace: Trace, weight_bytes: int
+    ) -> ProfiledStep:
+        growth = max(c.key[0].shapes.growth(c.sizes, c.plan.bounds) for c in calls)
+        trace, footprint = trace.scaled(growth), step.footprint.scaled(growth)
+        budget = self._budget.resolve(weight_bytes)
+        limit = budget.count if isinstance(budget, Bytes) else UNLIMITED
+        return self._with_share(ProfiledStep(calls, step.events, footprint, trace, limit))
 
-def _plan_step(profiled: _ProfiledStep, *, compiles: bool) -> StepPlan:
-    calls, trace, _, limit = profiled
-    sites = [CallSite(call.plan.usage, call.unit) for call in calls]
-    chosen = assign_plans(trace, sites, limit, prepares=compiles)
-    plans, preview = [call.plan for call in calls], functools.cache(GraphUnit.preview)
-    for index, objective in chosen.items():
-        plans[index] = preview(calls[index].unit, objective)
-    report = summarize(trace, plans, [call.unit for call in calls], limit)
-    return StepPlan({call.key: plan for call, plan in zip(calls, plans, strict=True)}, report)
+    def _with_share(self, profiled: ProfiledStep) -> ProfiledStep:
+        """Returns the step with the limit that the budget comes to, if that is a fraction."""
+        if not isinstance(budget := self._budget.resolve(0), Share) or budget.fraction == 1:
+            return profiled
+        fastest = (c.unit.audit(Fastest()) if c.unit else c.plan for c in profiled.calls)
+        limit = budget.of(profiled.trace.certain_peak([plan.usage for plan in fastest]))
+        if profiled.least <= limit:
+            self._budget.granted = max(self._budget.granted, limit)
+            return replace(profiled, limit=limit)
+        return replace(profiled, limit=max(limit, self._budget.granted))
+
+    def _plan_step(self, profiled: ProfiledStep, *, compiles: bool) -> StepPlan:
+        calls, trace, limit = profiled.calls, profiled.trace, profiled.limit
+        if isinstance(self._budget.resolve(0), Least):
+            limit = trace.certain_peak(profiled.usages)
+        sites = [CallSite(call.plan.usage, call.unit) for call in calls]
+        chosen = assign_plans(trace, sites, limit, prepares=compiles)
+        plans, preview = [call.plan for call in calls], functools.cache(GraphUnit.preview)
+        for index, objective in chosen.items():
+            plans[index] = preview(calls[index].unit, objective)
+        report = summary.summarize(trace, plans, [call.unit for call in calls], limit)
+        return StepPlan(
+            {call.key: plan for call, plan in zip(calls, plans, strict=True)},
+            profiled.events,
+            profiled.footprint,
+            peak=report.peak_bytes,
+            held=trace.held_at_first_backward([plan.usage for plan in plans]),
+            limit=profiled.limit,
+            report=report,
+            profiled=profiled,
+        )

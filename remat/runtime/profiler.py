@@ -28,6 +28,7 @@ class _Moment:
     samples: list[tuple[Sample, int]]
     guessed: int = 0
     weights: list[weakref.ref[torch.Tensor]] = field(default_factory=list)  # of a graph beside it
+    number: int = field(default_factory=autograd.next_node_number)  # of the first op after it
 
 
 @dataclass
@@ -37,6 +38,7 @@ class _Call:
     weights: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
     end: int | None = None
     has_backward: bool = False
+    retaining: tuple[int, ...] = ()
 
 
 class StepProfiler:
@@ -52,7 +54,9 @@ class StepProfiler:
         self._walked: set[int] = set()
         self._order: list[Node] | None = None  # backward's nodes, less those that have run
         self._waiting: dict[tuple[Node, int], int] = {}  # gradients for nodes yet to run
-        self._leaves: list[weakref.ref[torch.Tensor]] = []  # that backward has reached
+        self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}  # that backward has reached, by id
+        self._branches: dict[Node, int] = {}  # bytes that eager ops beside the graphs have saved
+        self._unplanned = 0  # the highest peak of a graph with no backward, since the last moment
 
     def before_forward(self, args: Sequence[Any]) -> None:
         nodes = list(eager_estimate.ancestors(eager_estimate.makers(args), self._is_unwalked))
@@ -65,7 +69,7 @@ class StepProfiler:
         self._close_dead_calls()
         sample = self._tracker.sample()
         weights = [weakref.ref[torch.Tensor](arg) for arg in args if isinstance(arg, nn.Parameter)]
-        guessed = eager_estimate.temporaries(nodes, self._model)
+        guessed = max(eager_estimate.temporaries(nodes, self._model), self._take_unplanned())
         self._moments.append(_Moment([(self._latest, 0), (sample, 0)], guessed, weights))
         self._calls.append(_Call(len(self._moments), weights=weights))
         self._moments.append(_Moment([(sample, 0)]))
@@ -78,12 +82,16 @@ class StepProfiler:
             self._walked.add(autograd.node_number(node))
         self._latest = self._tracker.sample()
 
-    def before_backward(self, index: int, tangents: Sequence[Any]) -> None:
+    def note_unplanned(self, peak: int) -> None:
+        self._unplanned = max(self._unplanned, peak)
+
+    def before_backward(self, index: int, tangents: Sequence[Any], *, retains: bool) -> None:
         call, is_first = self._calls[index], self._order is None
         assert call.node is not None
         node = call.node()
         if self._order is None:
-            gc.collect()  # tracing leaves cycles that hold the real tensors of the frames it saw
+            if not self._leaves:
+                gc.collect()  # tracing leaves cycles that hold the real tensors of the frames it saw
             roots = node, *autograd.backward_roots(self._thread)
             self._order = eager_estimate.backward_order(roots)[::-1]
             self._close_dead_calls()
@@ -91,6 +99,8 @@ class StepProfiler:
         self._tracker.note(tangents, are_new=True)
         if is_first or is_distributed():  # FSDP's hooks make buffers of their own
             self._search()
+        if is_first:
+            self._find_branches()
         handed = sum(self._waiting.pop(e) for e in list(self._waiting) if e[0] is node)
         waiting, sample = sum(self._waiting.values()), self._tracker.sample(without=tangents)
 
@@ -100,38 +110,71 @@ class StepProfiler:
             eager.samples.append((self._latest, waiting + handed))
             both = min(sample.beyond(self._latest), self._latest.beyond(sample))
             loss = eager_estimate.loss_peak(ran, self._model)
-            eager.guessed = both + max(loss - waiting - handed, 0)
+            eager.guessed = max(both + max(loss - waiting - handed, 0), self._take_unplanned())
         else:
             eager.guessed = eager_estimate.temporaries(ran, self._model)
-        call.end, call.has_backward = len(self._moments) + 1, True
-        self._moments += eager, _Moment([(sample, waiting + self._model.allocator.scalars)])
+        eager.guessed += sum(self._branches.values())
+        for op in ran:
+            self._branches.pop(op, None)
+        beside = [(sample, waiting + self._model.allocator.scalars)]
+        self._moments += eager, _Moment(beside, sum(self._branches.values()))
+        if retains:
+            call.retaining += (len(self._moments) - 1,)
+        else:
+            call.end, call.has_backward = len(self._moments) - 1, True
         self._send_gradients(node)
 
-    def finish(self) -> Trace:
+    def after_backward(self) -> None:
         ran = self._pass_over(until=None)
-        last = [(self._tracker.sample(), 0)]
-        weights = self._calls[0].weights
-        self._moments.append(_Moment(last, eager_estimate.temporaries(ran, self._model), weights))
-        self._waiting.clear()
-        spans = (Span(c.start, c.end or len(self._moments), c.has_backward) for c in self._calls)
+        self._latest = self._tracker.sample()
+        guessed = eager_estimate.temporaries(ran, self._model) + sum(self._branches.values())
+        self._moments.append(_Moment([(self._latest, 0)], guessed, self._calls[0].weights))
+        self._order, self._waiting, self._branches = None, {}, {}
+
+    def trace(self) -> Trace:
+        """Returns the trace of the step so far, in which no backward may be running."""
+        spans = (
+            Span(c.start, c.end or len(self._moments), c.has_backward, c.retaining)
+            for c in self._calls
+        )
         return Trace(tuple(map(self._resolve, self._moments)), tuple(spans))
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        """Returns the weights that the step trains."""
+        return [leaf for ref in self._leaves.values() if isinstance(leaf := ref(), nn.Parameter)]
 
     @property
     def weight_bytes(self) -> int:
         """Returns the bytes of the weights that this rank trains."""
-        weights = [leaf for ref in self._leaves if isinstance(leaf := ref(), nn.Parameter)]
         ranks = torch.distributed.get_world_size() if is_distributed() else 1
-        return sum(w.nbytes // (ranks if autograd.is_resharded(w) else 1) for w in weights)
+        return sum(w.nbytes // (ranks if autograd.is_resharded(w) else 1) for w in self.weights)
+
+    def _find_branches(self) -> None:
+        """Counts what was saved by eager ops that ran before a graph, and do not lead to one."""
+        counted: set[int] = set()
+        for node in (n for n in self._order or () if not autograd.is_leaf(n)):
+            if self._is_unwalked(node) and not autograd.is_compiled_node(node):
+                sizes = self._tracker.unknown(autograd.saved_by(node))
+                self._branches[node] = saved = sum(sizes[key] for key in sizes.keys() - counted)
+                counted.update(sizes)
+                for moment in self._moments:
+                    moment.guessed += saved * (moment.number > autograd.node_number(node))
+
+    def _take_unplanned(self) -> int:
+        peak, self._unplanned = self._unplanned, 0
+        return peak
 
     def _resolve(self, moment: _Moment) -> Moment:
         held = self._tracker.held
         totals = ((held(sample) + more, sample.gradient_bytes) for sample, more in moment.samples)
         seen, gradients = max(totals, key=sum)
+        carried = (self._tracker.carried(sample, self._leaves) for sample, _ in moment.samples)
         # FSDP gathers weights, and scatters their gradients, through two buffers of their size.
         weights = (weight for ref in moment.weights if (weight := ref()) is not None)
         gathered = sum(weight.nbytes for weight in weights if autograd.is_resharded(weight))
         buffers = 2 * self._model.allocator.bound(gathered)
-        return Moment(seen, gradients, moment.guessed + buffers)
+        return Moment(seen, gradients, moment.guessed + buffers, max(carried))
 
     def _pass_over(self, until: Node | None) -> list[Node]:
         """Accounts for the nodes that backward has run before `until`, and returns them."""
@@ -140,7 +183,7 @@ class StepProfiler:
             ran.append(node)
             self._send_gradients(node)
             if (leaf := eager_estimate.leaf_of(node)) is not None:
-                self._leaves.append(weakref.ref(leaf))
+                self._leaves[id(leaf)] = weakref.ref(leaf)
         done = set(ran)
         self._waiting = {edge: size for edge, size in self._waiting.items() if edge[0] not in done}
         leaves = (leaf for node in ran if (leaf := eager_estimate.leaf_of(node)) is not None)

@@ -1,8 +1,10 @@
 """Lets every rank fail at the end of the same step, if one of them cannot meet its budget.
 
 A rank that raised alone would leave the others waiting in a collective. Ranks plan at different steps,
-so this goes through the process group's store, and issues no collective. A rank says that it will give a
-verdict before it enters the step's collectives, so any rank that has got past those knows to wait.
+so this goes through the process group's store, and issues no collective. Here a step is one backward. A
+rank says that it will give a verdict as its backward begins, before the last of the collectives, so any
+rank that has got past those knows to wait. No rank waits for one whose backward has not begun, since in
+a pipeline that one is itself waiting.
 
 Under NCCL it is a rank's device that gets past a collective, while its host runs ahead. Waiting for the
 device in every step would slow them all. So a rank that gives a verdict waits, and if all ranks do,
@@ -22,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 from remat._torch import default_store
-from remat.errors import BudgetError
+from remat.errors import BudgetError, BudgetWarning
 
 _PATIENCE_SECONDS = 600  # a verdict may need a compile
 _FIELDS = "pending", "given", "errors", "heard"
@@ -71,9 +73,8 @@ class RankConsensus:
         if has_verdict and self._is_given_by_all(store, step, wait):
             due, self._unheard = [*due, (step, wait)], None
         elif error is not None:
-            warnings.warn(
-                f"remat: {error}\nAll ranks will raise this after the next step.", stacklevel=1
-            )
+            message = f"remat: {error}\nAll ranks will raise this after the next step."
+            warnings.warn(message, BudgetWarning, stacklevel=1)
         verdicts = []
         for earlier, wait in due:
             wait()

@@ -7,6 +7,8 @@ import torch
 from remat.budget import Bytes, Fit, Least, Share
 from remat.device.allocator import allocator_of
 from remat.device.memory import free_bytes
+from remat.device.model import model_of
+from remat.runtime.footprint import gradient_bytes
 from remat.runtime.optimizers import OptimizerState
 
 # Of the free memory, for fragmentation and for what libraries and the compiler take. An allocator that
@@ -28,13 +30,15 @@ class BudgetResolver:
         self.granted = 0  # the most bytes that a fraction has come to, for any sizes
         if isinstance(budget, Fit):
             margin = _MARGIN_WITH_FIXED_SEGMENTS if allocator_of(device).unsplit else _MARGIN
-            self._usable = int((1 - margin) * free_bytes(device))
+            weights = list(weights)
+            gradients = gradient_bytes(weights, model_of(device))  # which are within the budget
+            self._usable = int((1 - margin) * free_bytes(device)) + gradients
             self._optimizer = OptimizerState.of(weights)
 
     @property
-    def is_given(self) -> bool:
-        """Returns whether the budget is a limit, as against "min", which is whatever can be reached."""
-        return not isinstance(self._budget, Least)
+    def binds(self) -> bool:
+        """Returns whether the budget is a limit. "min" and 100% are whatever the step comes to."""
+        return self._budget not in (Least(), Share(1))
 
     @property
     def negligible(self) -> int:

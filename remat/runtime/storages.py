@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ class _Entry:
     is_planned: bool = False  # a graph saved it, and so it is counted with that graph's plan
     is_gradient: bool = False
     is_left_over: bool = False  # from an earlier step, though this one may free it
+    weight: weakref.ref[torch.Tensor] | None = None  # whose gradient it was as the step began
 
     def nbytes(self) -> int:
         storage = self.ref()
@@ -58,9 +58,12 @@ class StorageTracker:
         tensors = _tensors_in_python()
         self.note(tensors)
         results = (t for t in tensors if _is_computed(t) and not is_of_this_step(_root(t).grad_fn))
-        gradients = (t.grad for t in tensors if type(t) is nn.Parameter and t.is_leaf)
-        for storage in self._storages(chain(results, gradients)):
+        for storage in self._storages(results):
             self._entry(storage, is_new=False).is_left_over = True
+        for weight in (t for t in tensors if type(t) is nn.Parameter and t.is_leaf):
+            for storage in self._storages([weight.grad]):
+                entry = self._entry(storage, is_new=False)
+                entry.is_left_over, entry.weight = True, weakref.ref(weight)
 
     def search(self) -> None:
         """Finds what Python code has made and holds. This walks the heap, so it takes a while."""
@@ -102,6 +105,16 @@ class StorageTracker:
             for entry, size in sample.sizes.items()
             if not entry.is_left_over
         )
+
+    def carried(self, sample: Sample, weights: Collection[int]) -> int:
+        """Returns a sample's bytes of earlier steps' gradients, for the weights with these ids."""
+        owned = ((entry.weight(), size) for entry, size in sample.sizes.items() if entry.weight)
+        return sum(self._bound(size) for weight, size in owned if id(weight) in weights)
+
+    def unknown(self, tensors: Iterable[object]) -> dict[int, int]:
+        """Returns the sizes of those storages that are not counted so far, by their ids."""
+        found = ((storage, self._find(storage)) for storage in self._storages(tensors))
+        return {id(s): self._bound(s.nbytes()) for s, e in found if e is None or e.is_left_over}
 
     def _find(self, storage: torch.UntypedStorage) -> _Entry | None:
         entry = self._entries.get(id(storage))

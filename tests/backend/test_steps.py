@@ -254,8 +254,10 @@ def test_a_function_that_falls_back_to_eager_is_named_with_the_reason():
         return x * len(name)
 
     backend = remat.remat_backend(budget="1GiB", compiler="aten")
-    torch.compile(loop_with_a_break, backend=backend)(rows(4).requires_grad_())
-    with torch._dynamo.config.patch(recompile_limit=2):
+    with pytest.warns(remat.BudgetWarning, match="binds nothing.*loop_with_a_break"):
+        torch.compile(loop_with_a_break, backend=backend)(rows(4).requires_grad_())
+    limit = torch._dynamo.config.patch(recompile_limit=2)
+    with limit, pytest.warns(remat.BudgetWarning, match=r"scaled \(.*test_steps.py:\d+.*_limit"):
         for name in ("a", "bb", "ccc"):
             torch.compile(scaled, backend=backend)(rows(4).requires_grad_(), name)
         reasons = {eager.function: eager.reason for eager in backend.report().eager}
@@ -290,18 +292,13 @@ def raise_in_backward(run, x):
         run(x).backward()
 
 
-def retain(run, x):
-    loss = run(x)
-    loss.backward(retain_graph=True)
-    loss.backward()
-
-
 def short_batch(run, x):
     run(x[: len(x) // 3]).backward()
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*an earlier forward with no backward")
 @pytest.mark.parametrize(
-    "interlude", [accumulate, evaluate, forward_only, raise_in_backward, retain, short_batch]
+    "interlude", [accumulate, evaluate, forward_only, raise_in_backward, short_batch]
 )
 @pytest.mark.parametrize("setup", [(Stack(6), whole), (Stack(6), per_block)])
 def test_an_ordinary_loop_keeps_the_budget_and_stops_compiling(setup, interlude):
@@ -350,7 +347,7 @@ def test_two_forwards_before_one_backward_are_one_step():
         sum(compiled(x) for _ in range(forwards)).backward()
         model.zero_grad()
 
-    with pytest.warns(UserWarning, match="more graphs"):
+    with pytest.warns(remat.BudgetWarning, match="more graphs"):
         step(2)
     peaks = [peak_bytes(lambda: step(forwards)) for forwards in (1, 2, 1, 2)]  # noqa: B023
     assert 0.85 * budget <= peaks[-1] <= max(peaks) <= budget

@@ -119,7 +119,7 @@ def test_a_head_recomputes_nothing():
     assert ran["mm"] == ran["addmm"] == ran["addmm_"] == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*more graphs")
+@pytest.mark.filterwarnings("ignore:(?s).*more graphs")
 def test_early_gradients_follow_a_scaled_loss_accumulation_and_a_second_backward():
     plain = Head(tied=True)
     ours, batches = copy.deepcopy(plain), [tokens(), tokens()]

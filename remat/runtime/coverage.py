@@ -1,0 +1,116 @@
+"""Warns when a budget does not bind a step: its code is not compiled, or has no plan."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from remat._torch import fallbacks
+from remat._torch.autograd import next_node_number
+from remat.budget import Budget, Bytes, format_bytes
+from remat.errors import BudgetWarning
+from remat.policy.source import user_line
+from remat.runtime.step_plan import ProfiledStep
+from remat.runtime.unplanned import UnplannedGraph
+
+_WAYS_OUT = "Compile the parts that Dynamo can trace, such as each block, or use remat.checkpoint."
+_CAUSES_SHOWN = 3
+_NOT_TRACED = (
+    "Dynamo found nothing to trace in the call at {}. It skips PyTorch's own modules, such as a bare "
+    "nn.Sequential under .compile(), and functions that it has given up on before."
+)
+_ONLY_IN_BACKWARD = (
+    "the budget cannot be divided or checked, because its graphs get their gradients inside a "
+    "backward, as under checkpoint(use_reentrant=True). They save as little as they can. Pass "
+    "use_reentrant=False, or drop the checkpoints."
+)
+
+
+class Coverage:
+    """Knows which code has reached one backend, and which has not. It gives each warning once."""
+
+    def __init__(self, *, has_budget: bool) -> None:
+        self.fallbacks, self._has_budget = fallbacks.Fallbacks(), has_budget
+        self.has_a_graph = False  # with a backward
+        self._warned: set[object] = set()
+        self._frames_seen = -1
+        self._compiles_by_others = self._refusals = 0  # as of those frames
+        self._eager_calls: set[int] = set()  # the ids of functions that have trained with no graph
+
+    def before_call(self, function: object) -> Callable[[], None]:
+        """Begins a call of a compiled function. Returns what to call as it ends."""
+        if self._frames_seen != (frames := fallbacks.frames_seen()):
+            self._frames_seen, self._refusals = frames, fallbacks.refused_recompiles()
+            self._compiles_by_others = fallbacks.compiles_by_others(self)
+        extra, refusals, first_op = self._compiles_by_others, self._refusals, next_node_number()
+        lower_limits = fallbacks.raise_recompile_limits(extra) if extra else None
+
+        def after_call() -> None:
+            is_refused = (
+                fallbacks.frames_seen() != frames and fallbacks.refused_recompiles() > refusals
+            )
+            at_limit = list(fallbacks.at_recompile_limit()) if is_refused else []
+            if lower_limits:
+                lower_limits()
+            for each in at_limit:
+                self._warn(each, f"the budget does not bind new inputs, since {_because([each])}")
+            if not self.has_a_graph and next_node_number() > first_op:
+                self._check_eager_call(function)
+
+        return after_call
+
+    def check_share(self, step: ProfiledStep) -> None:
+        """Warns if most of a step is eager code that the user meant to have compiled."""
+        eager = max(moment.seen + moment.guessed for moment in step.trace.moments)
+        if eager <= sum(call.plan.report.baseline_peak_bytes for call in step.calls):
+            return
+        most = (
+            f"most of the step runs eagerly and takes {format_bytes(eager)}, which no plan lowers"
+        )
+        if causes := self.fallbacks.collect():
+            self._warn("mostly eager", f"{most}, since {_because(causes)} {_WAYS_OUT}")
+        elif breaks := self.fallbacks.graph_breaks()[:_CAUSES_SHOWN]:
+            self._warn(
+                "mostly eager", f"{most}. The graph breaks: {'; '.join(breaks)}. {_WAYS_OUT}"
+            )
+        elif step.limit / 2 < eager and step.peak <= step.limit:
+            widest = (
+                f"Its largest result is {step.footprint.widest_op}, in the step at {user_line()}"
+            )
+            self._warn("mostly eager", f"{most}. {widest}. Compile that code too.")
+
+    def check_unplanned(self, graph: UnplannedGraph, peak: int, budget: Budget) -> None:
+        """Warns if a graph that has no plan may exceed the budget by itself."""
+        if graph.holds_backward:
+            self._warn(
+                graph.line,
+                f"the budget does not bind the graph at {graph.line}, which calls autograd.grad "
+                "itself. Call backward outside the compiled function.",
+            )
+        elif isinstance(budget, Bytes) and peak > budget.count:
+            self._warn(
+                graph.line,
+                f"the graph at {graph.line} needs no gradient, so it runs whole, and may take "
+                f"{format_bytes(peak)}, over the budget of {budget}. Give it smaller batches.",
+            )
+
+    def runs_only_in_backward(self) -> None:
+        self._warn("only in backward", _ONLY_IN_BACKWARD)
+
+    def _check_eager_call(self, function: object) -> None:
+        """Warns of a backend with no graph. If nothing has failed, one may come later in the step."""
+        causes = self.fallbacks.collect()
+        if causes or id(function) in self._eager_calls:
+            causes = causes or list(fallbacks.at_recompile_limit())
+            why = _because(causes) if causes else _NOT_TRACED.format(user_line())
+            self._warn("no graph", f"the budget binds nothing, since {why} {_WAYS_OUT}")
+        self._eager_calls.add(id(function))
+
+    def _warn(self, subject: object, message: str) -> None:
+        if self._has_budget and subject not in self._warned:
+            self._warned.add(subject)
+            warnings.warn(f"remat: {message}", BudgetWarning, stacklevel=1)
+
+
+def _because(causes: Iterable[tuple[str, str, str]]) -> str:
+    listed = (f"{name} ({source}): {reason.rstrip('.')}" for name, source, reason in causes)
+    return f"Dynamo gave up on {'; and on '.join(islice(listed, _CAUSES_SHOWN))}."
