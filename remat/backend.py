@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from remat import pickling
 from remat._torch import dynamo, settings
-from remat._torch.calls import CallHook
+from remat._torch.calls import watch_compiled_calls
 from remat.budget import Budget
 from remat.capture.annotate import Annotator
 from remat.capture.remap import FqnRemap, FqnRemaps
@@ -43,7 +43,7 @@ _AUTOTUNING = (
 class Backend:
     """What `remat_backend` returns. All graphs that it compiles share its budget."""
 
-    __name__ = CallHook("remat")
+    __name__ = "remat"
 
     def __init__(
         self, policy: Policy | None, budget: Budget, model: nn.Module | None, options: Options
@@ -53,6 +53,7 @@ class Backend:
         self._unbudgeted: dict[tuple[CompiledPlan, FqnRemap], None] = {}
         self._coverage = Coverage(has_budget=budget is not None)
         self._declared_steps = 0  # that are open
+        watch_compiled_calls()
 
     def __call__(
         self,
@@ -79,8 +80,8 @@ class Backend:
         budget = self._budget and (type(self._budget).__name__, *vars(self._budget).values())
         return pickling.reduced("backend", self._policy, budget, self._model, asdict(self.options))
 
-    def coverage(self, options: object) -> Coverage:
-        """Returns what `CallHook` tells of each call of a function that was compiled with this."""
+    def coverage_for(self, options: object) -> Coverage:
+        """Returns what is told of each call of a function that was compiled with this."""
         return self._coverage
 
     @contextlib.contextmanager

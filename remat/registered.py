@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from torch import fx
 
 from remat import pickling
-from remat._torch.calls import CallHook
 from remat.api import remat_backend
 from remat.report.report import Report
 
@@ -23,7 +22,7 @@ _OURS = inspect.signature(remat_backend).parameters.keys()
 class RegisteredBackend:
     """The backend named "remat". Calls of torch.compile with equal options share one, and its budget."""
 
-    __name__ = CallHook("remat")
+    __name__ = "remat"
 
     def __init__(self) -> None:
         self._backends: list[tuple[dict[str, Any], Backend]] = []
@@ -47,9 +46,9 @@ class RegisteredBackend:
         self._latest = backend
         return backend(gm, inputs, mode=mode, options=others)
 
-    def coverage(self, options: dict[str, Any] | None) -> Coverage | None:
+    def coverage_for(self, options: dict[str, Any] | None) -> Coverage | None:
         try:
-            return self._backend(options).coverage(options)
+            return self._backend(options).coverage_for(options)
         except (TypeError, ValueError):  # which the first graph will raise
             return None
 

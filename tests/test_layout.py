@@ -17,7 +17,7 @@ LAYERS = [
     *("errors", "versions", "log", "pickling", "budget", "cache_files", "plan", "_torch", "ops"),
     *("device", "policy", "policies", "offload", "report", "eager", "strategies"),
     *("graph", "cost", "passes", "chunking", "capture", "compile", "runtime", "backend", "dry_run"),
-    *("api", "registered", "huggingface", "testing", "cli"),
+    *("api", "registered", "entry_point", "huggingface", "testing", "cli"),
 ]
 
 

@@ -1,6 +1,9 @@
-"""Lets a backend see each call of a function that was compiled with it, even one with no graph."""
+"""Lets remat's backends see each call of a function compiled with them, even one that has no graph.
 
-import sys
+Dynamo enters a backend's `backend_ctx_ctor` for each call, but `torch.compile` hides the backend behind
+a wrapper that does not pass the attribute on. So the wrapper's class is patched, once a backend is in use.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -9,31 +12,28 @@ import torch
 from remat import pickling
 
 
-class CallHook:
-    """A backend's `__name__`, which has its `coverage(options).before_call` called for each call.
+def watch_compiled_calls() -> None:
+    """Gives a `Watcher` to each wrapper that is made from now on for a backend with `coverage_for`."""
+    torch._TorchCompileWrapper.kwargs = _OnKwargs()
 
-    Dynamo enters a backend's `backend_ctx_ctor`, but `torch.compile` hides that behind a wrapper.
-    All that the wrapper asks of a backend is its name, so that is when it gets the attribute.
-    """
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+class _OnKwargs:
+    """Sees a wrapper's last attribute being set. Reads of it go straight to the wrapper."""
 
-    def __get__(self, backend: Any, kind: type) -> str:
-        caller = sys._getframe(1)
-        if caller.f_code is torch._TorchCompileWrapper.__init__.__code__:
-            caller.f_locals["self"].backend_ctx_ctor = Watcher(backend, caller.f_locals["options"])
-        return self._name
+    def __set__(self, wrapper: Any, kwargs: dict[str, Any]) -> None:
+        vars(wrapper)["kwargs"] = kwargs
+        if hasattr(wrapper.compiler_fn, "coverage_for"):
+            wrapper.backend_ctx_ctor = Watcher(wrapper.compiler_fn, kwargs)
 
 
 class Watcher:
     """Makes the context for each call of one compiled function."""
 
-    def __init__(self, backend: Any, options: dict[str, Any] | None) -> None:
-        self._arguments = backend, options
+    def __init__(self, backend: Any, kwargs: dict[str, Any]) -> None:
+        self._backend, self._kwargs = backend, kwargs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.reduced("watcher", *self._arguments)
+        return pickling.reduced("watcher", self._backend, self._kwargs)
 
     def __call__(self) -> "_Call":
         coverage = self.coverage
@@ -41,8 +41,7 @@ class Watcher:
 
     @property
     def coverage(self) -> Any:
-        backend, options = self._arguments
-        return backend.coverage(options)
+        return self._backend.coverage_for(self._kwargs.get("options"))
 
 
 class _Call:

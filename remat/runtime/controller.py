@@ -158,9 +158,9 @@ class StepController:
         observed, profiler, step.profiler = step.observed(), step.profiler, None
         if profiler is not None:
             profiled = step.plan_cache.learn(observed, profiler, is_typical=is_typical)
-            self._coverage.check_share(profiled)
-            if self._history.news(profiled):
-                warnings.warn(summary.too_large(profiled), BudgetWarning, stacklevel=1)
+            excess = summary.too_large(profiled) if self._history.news(profiled) else None
+            if found := list(filter(None, (self._coverage.why_mostly_eager(profiled), excess))):
+                warnings.warn("\n".join(found), BudgetWarning, stacklevel=1)
         elif step.step_plan is not None:
             overrun = step.step_plan.verify(observed)
             if is_typical and (overrun or step.has_left_plan):

@@ -58,25 +58,22 @@ class Coverage:
 
         return after_call
 
-    def check_share(self, step: ProfiledStep) -> None:
-        """Warns if most of a step is eager code that the user meant to have compiled."""
+    def why_mostly_eager(self, step: ProfiledStep) -> str | None:
+        """Returns a warning if most of a step is eager code, unless it has returned one before."""
         eager = max(moment.seen + moment.guessed for moment in step.trace.moments)
-        if eager <= sum(call.plan.report.baseline_peak_bytes for call in step.calls):
-            return
-        most = (
-            f"most of the step runs eagerly and takes {format_bytes(eager)}, which no plan lowers"
-        )
+        graphs = sum(call.plan.report.baseline_peak_bytes for call in step.calls)
+        if eager <= graphs or "mostly eager" in self._warned:
+            return None
         if causes := self.fallbacks.collect():
-            self._warn("mostly eager", f"{most}, since {_because(causes)} {_WAYS_OUT}")
+            why = f"{_because(causes)} {_WAYS_OUT}"
         elif breaks := self.fallbacks.graph_breaks()[:_CAUSES_SHOWN]:
-            self._warn(
-                "mostly eager", f"{most}. The graph breaks: {'; '.join(breaks)}. {_WAYS_OUT}"
-            )
-        elif step.limit / 2 < eager and step.peak <= step.limit:
-            widest = (
-                f"Its largest result is {step.footprint.widest_op}, in the step at {user_line()}"
-            )
-            self._warn("mostly eager", f"{most}. {widest}. Compile that code too.")
+            why = f"The graph breaks: {'; '.join(breaks)}. {_WAYS_OUT}"
+        elif eager > step.limit / 2:
+            why = f"That code is outside the compiled function, in the step at {user_line()}."
+        else:
+            return None
+        self._warned.add("mostly eager")
+        return f"remat: most of the step runs eagerly, where no plan lowers its memory. {why}"
 
     def check_unplanned(self, graph: UnplannedGraph, peak: int, budget: Budget) -> None:
         """Warns if a graph that has no plan may exceed the budget by itself."""

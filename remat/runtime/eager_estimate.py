@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -68,17 +69,33 @@ def loss_peak(nodes: Sequence[Node], model: DeviceModel) -> int:
             kept.update(parent for parent, _ in node.next_functions)
         if any("result" in name for name in saves):
             kept.add(node)
-    held = peak = 0
+    held, peak, waiting = 0, 0, _waiting_beside(nodes, model)
     for node in reversed(nodes):
-        if leaf_of(node) is not None or is_view(node):
+        if leaf_of(node) is not None:
             continue
         result = _result_bytes(node, model)
         handed_on = sum(edge_bytes(edge, model) for edge in node.next_functions)
+        if is_view(node):  # whose gradient is a view too, unless it is of a part of its base
+            peak = max(peak, held + waiting[node] + (result + handed_on) * (handed_on > result))
+            continue
         # An op that is not known to need no temporary is taken to need two.
         temporary = 0 if _has(node, Trait.PLAIN_BACKWARD) else 2 * max(result, handed_on)
         held += result * (node in kept) + _extras(node, result)
-        peak = max(peak, held + result + handed_on + temporary)
+        peak = max(peak, held + waiting[node] + result + handed_on + temporary)
     return peak
+
+
+def _waiting_beside(nodes: Sequence[Node], model: DeviceModel) -> dict[Node, int]:
+    """Returns the bytes of the gradients that wait for other ops, as each of these runs in turn."""
+    waiting: dict[Node, dict[int, int]] = defaultdict(dict)
+    total, found = 0, {}
+    for node in nodes:
+        found[node] = total = total - sum(waiting.pop(node, {}).values())
+        for parent, slot in node.next_functions:
+            if parent is not None and leaf_of(parent) is None and slot not in waiting[parent]:
+                waiting[parent][slot] = size = edge_bytes((parent, slot), model)
+                total += size
+    return found
 
 
 def describe(node: Node) -> str:

@@ -112,6 +112,7 @@ class StepProfiler:
             loss = eager_estimate.loss_peak(ran, self._model)
             eager.guessed = max(both + max(loss - waiting - handed, 0), self._take_unplanned())
         else:
+            eager.samples += self._moments[-1].samples  # with what these ops had saved
             eager.guessed = eager_estimate.temporaries(ran, self._model)
         eager.guessed += sum(self._branches.values())
         for op in ran:
@@ -128,7 +129,8 @@ class StepProfiler:
         ran = self._pass_over(until=None)
         self._latest = self._tracker.sample()
         guessed = eager_estimate.temporaries(ran, self._model) + sum(self._branches.values())
-        self._moments.append(_Moment([(self._latest, 0)], guessed, self._calls[0].weights))
+        samples = [(self._latest, 0), *self._moments[-1].samples]
+        self._moments.append(_Moment(samples, guessed, self._calls[0].weights))
         self._order, self._waiting, self._branches = None, {}, {}
 
     def trace(self) -> Trace:

@@ -266,15 +266,6 @@ def test_memory_need_not_grow_with_a_symbol(shape):
     assert compiles() - before <= 8
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn, self.rest = nn.LSTM(16, 16), Stack(2)
-
-    def forward(self, x):
-        return self.rest(self.rnn(x)[0])
-
-
 def test_a_model_that_dynamo_gives_up_on_is_named_once():
     model = nn.Sequential(nn.Linear(16, 16), nn.Tanh())
     model.compile(backend=backend())
@@ -284,17 +275,19 @@ def test_a_model_that_dynamo_gives_up_on_is_named_once():
     assert f"{__file__}:" in told[1][0]
 
 
-@pytest.mark.parametrize("by_name", [False, True])
-def test_a_loop_with_a_graph_break_is_named_in_the_first_step(by_name):
-    def loop(x):
+class Looping(nn.Module):
+    def forward(self, x):
         for _ in range(2):
             x = x.sin()
             torch._dynamo.graph_break()
         return x
 
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_loop_with_a_graph_break_is_named_in_the_first_step(by_name):
     named = {"backend": "remat", "options": {"budget": BUDGET, "compiler": "aten"}}
-    run = torch.compile(loop, **(named if by_name else {"backend": backend()}))
-    with pytest.warns(remat.BudgetWarning, match=r"binds nothing.*loop \(.*test_verify.py:\d+"):
+    run = torch.compile(Looping(), **(named if by_name else {"backend": backend()}))
+    with pytest.warns(remat.BudgetWarning, match=r"binds nothing.*forward \(.*test_verify.py:\d+"):
         run(rows(4).requires_grad_())
 
 
@@ -337,7 +330,6 @@ def test_any_number_of_models_can_be_compiled_in_one_process():
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_of_a_compiled_model_is_watched_too(clone):
-    run = clone(whole(Recurrent(), backend(UNIT)))
-    with pytest.warns(remat.BudgetWarning, match="Recurrent|LSTM|test_verify"):
-        for _ in range(2):
-            run(rows(N)).backward()
+    run = clone(whole(Looping(), backend()))
+    with pytest.warns(remat.BudgetWarning, match="binds nothing"):
+        run(rows(4).requires_grad_())
