@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from remat._torch import ambient, autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
+from remat._torch.replay import SEEN_BY_DYNAMO, own_autocast_cache
 from remat.eager.cache import Cache
 from remat.eager.determinism import Check, DeterminismCheck, Difference
 from remat.eager.direct import NoReplayStore
@@ -124,7 +125,7 @@ class Region:
         generators = default_generators(devices) + host_generators()
         generators += self._state.generators
         self._generators = ambient.StateSnapshot(generators if options.preserve_rng_state else ())
-        self._settings = ambient.StateSnapshot(ambient.settings(devices))
+        self._settings = ambient.StateSnapshot(ambient.settings(devices) + SEEN_BY_DYNAMO)
 
         self._check = DeterminismCheck(options.check)
         self._finished = False
@@ -228,7 +229,7 @@ class Region:
                 self._state.revisited(),
                 self._generators.revisited(),
                 self._settings.changed().revisited(),
-                autograd.autocast_cache(False),  # its casts would belong to the replay's graph
+                own_autocast_cache(),
                 self._guard_against_lost_tensors(),
                 self._logging("replay"),
                 _reusable(self._replay_context),
