@@ -11,7 +11,7 @@ from typing import Any
 def read(path: Path, version: int) -> dict[str, Any] | None:
     try:
         fields = json.loads(path.read_text())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
     return fields if isinstance(fields, dict) and fields.get("version") == version else None
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch._inductor.config
 
 from remat._torch import ambient
@@ -92,22 +93,25 @@ def library_settings() -> tuple[bool, ...]:
     """Returns the switches that change which of a library's kernels an op runs."""
     cudnn = torch.backends.cudnn
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return deterministic, cudnn.enabled, cudnn.deterministic, cudnn.benchmark
+    on_the_cpu = torch._C._get_mkldnn_enabled()
+    return deterministic, cudnn.enabled, cudnn.deterministic, cudnn.benchmark, on_the_cpu
 
 
 def global_state() -> tuple[Any, ...]:
     """Returns the settings outside a graph that change what Inductor makes of it."""
     passes = (getattr(_config, name) for name in _PASSES)
     return (
-        torch.__version__,
+        (torch.__version__, torch.version.git_version, torch.backends.cpu.get_cpu_capability()),
+        (torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision),  # type: ignore[attr-defined]
         torch.get_num_threads(),
         torch.is_grad_enabled(),
         library_settings(),
         ambient.StateSnapshot(ambient.settings(())).values,
         [each.uuid() if hasattr(each, "uuid") else bool(each) for each in passes],
-        sorted(
-            (key, value)
-            for key, value in _config.save_config_portable().items()
-            if isinstance(value, (bool, int, float, str))
-        ),
+        *map(_plain_settings, (_config, torch._functorch.config)),
     )
+
+
+def _plain_settings(config: Any) -> list[tuple[str, Any]]:
+    settings = config.save_config_portable().items()
+    return sorted(pair for pair in settings if isinstance(pair[1], (bool, int, float, str)))

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
@@ -13,13 +14,13 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry
 
 from remat import cache_files
-from remat._torch import aot, dynamo
+from remat._torch import dynamo, signature
 from remat._torch.settings import global_state
 from remat.device.memory import main_device
 from remat.device.model import model_of
 from remat.report.records import from_plain
 
-_VERSION = 4
+_VERSION = 5
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Cache:
     def of(cls, gm: fx.GraphModule, inputs: Sequence[Any]) -> "Cache":
         """Returns the cache for a graph with these inputs, under the present settings."""
         code = [module.code for module in gm.modules() if isinstance(module, fx.GraphModule)]
-        shapes = [_signature(v) for v in inputs if isinstance(v, (torch.Tensor, *aot.SYMBOLIC))]
+        shapes = signature.of_inputs(gm, inputs), signature.of_constants(gm)
         device = main_device(dynamo.example_tensors(gm))
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
         formulas = sorted(getattr(op, "__name__", "") for op in flop_registry)
@@ -47,15 +48,19 @@ class Cache:
     def load(self, kind: Any) -> list[Any]:
         """Returns a list of the one record, or an empty list."""
         fields = self.key and cache_files.read(self._path(), _VERSION)
+        if not fields or fields.get("digest") != self._digest(fields.get("record")):
+            return []
         try:
-            return [from_plain(kind, fields["record"])] if fields else []
+            return [from_plain(kind, fields["record"])]
         except (KeyError, TypeError):
             return []
 
     def save(self, record: Any) -> None:
         if self.key:
             plain = asdict(record) if is_dataclass(record) else record  # type: ignore[arg-type]
-            cache_files.write(self._path(), _VERSION, {"record": plain})
+            cache_files.write(
+                self._path(), _VERSION, {"record": plain, "digest": self._digest(plain)}
+            )
 
     def remembered(self, kind: Any, compute: Callable[[], Any]) -> Any:
         """Returns the record, which is computed and saved if there is none."""
@@ -63,6 +68,10 @@ class Cache:
             found.append(compute())
             self.save(found[0])
         return found[0]
+
+    def _digest(self, plain: Any) -> str:
+        """Returns what shows that a file still holds the record that was saved under this key."""
+        return hashlib.sha256(json.dumps([self.key, plain]).encode()).hexdigest()
 
     def _path(self) -> Path:
         return dynamo.cache_folder() / f"{self.key}.json"
@@ -73,10 +82,3 @@ def source_digest() -> str:
     """Returns a digest of remat's source, which stands for its version and its cost model."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _signature(value: Any) -> object:
-    if not isinstance(value, torch.Tensor):
-        return aot.size_hint(value)
-    sizes = (*value.shape, *(value.stride() if value.layout is torch.strided else ()))
-    return *map(aot.size_hint, sizes), value.dtype, value.device, value.requires_grad, type(value)
