@@ -23,7 +23,7 @@ from torch._functorch._aot_autograd import autograd_cache, graph_compile
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 
-from remat._torch import aot
+from remat._torch import aot, backward, clones
 
 FrontEnd: TypeAlias = Callable[..., Callable[..., Any]]
 """Runs AOTAutograd for one compiler, as `front_end(gm, inputs, partition_fn=None)`."""
@@ -57,7 +57,7 @@ def aten_front_end(gm: fx.GraphModule, inputs: Any, partition_fn: Any = None) ->
 
     compiler = aot_autograd(
         fw_compiler=forward,
-        bw_compiler=boxed_nop,
+        bw_compiler=lambda graph, inputs: boxed_nop(backward.batchable(graph), inputs),
         partition_fn=partition_fn or default_partition,
         keep_inference_input_mutations=True,
     )
@@ -75,6 +75,7 @@ def trace(front_end: FrontEnd, gm: fx.GraphModule, inputs: Any) -> JointTrace | 
         count = options["num_fwd_outputs"]
         if not joint_inputs:  # the body of a nested compile region, which stays one op
             return default_partition(module, joint_inputs, num_fwd_outputs=count)
+        clones.reveal(module.graph)
         static_inputs = options.get("static_lifetime_input_indices") or []
         traces.append(JointTrace(module, count, static_inputs, *left))
         raise _CancelledError
@@ -82,6 +83,7 @@ def trace(front_end: FrontEnd, gm: fx.GraphModule, inputs: Any) -> JointTrace | 
     def compile_(stock: Any, state: Any, captured: Any, *compilers: Any) -> Any:
         left.extend(_copied([{name: getattr(state, name) for name in _TRACED_FIELDS}, captured]))
         if state.needs_autograd:
+            clones.disguise(captured.graph_module.graph)
             with contextlib.suppress(_CancelledError):
                 stock(state, captured, *compilers)
         return lambda args: None, None
@@ -123,6 +125,22 @@ def finish(
     analysis = mock.patch.object(stages, "run_functionalized_fw_and_collect_metadata", known)
     with _intercepted(analysis, aot_stage1_graph_capture=capture, aot_stage2_compile=compile_):
         return front_end(gm, inputs)
+
+
+def compile_rewritten(
+    front_end: FrontEnd, gm: fx.GraphModule, inputs: Any, rewrite: Callable[[fx.Graph], None]
+) -> Callable[..., Any]:
+    """Compiles a graph that needs no gradient, with a pass of the caller's before the compiler's."""
+
+    def compile_(stock: Any, state: Any, captured: Any, *compilers: Any) -> Any:
+        rewrite(captured.graph_module.graph)
+        captured.graph_module.recompile()
+        return stock(state, captured, *compilers)
+
+    # AOTAutograd's key knows nothing of the pass. Inductor's is of the graph that comes of it.
+    with config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):  # noqa: SIM117
+        with _intercepted(contextlib.nullcontext(), aot_stage2_compile=compile_):
+            return front_end(gm, inputs)
 
 
 def is_cacheable(gm: fx.GraphModule) -> bool:

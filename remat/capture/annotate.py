@@ -17,6 +17,7 @@ from remat._torch import (
     TorchDispatchMode,
     dynamo,
     is_view_op,
+    signature,
     storage_id,
     tree_leaves,
 )
@@ -70,6 +71,7 @@ class Annotator:
                 answer=CheckpointPolicy.PREFER_RECOMPUTE if around else None,
                 folder=next((r.folder for r in reversed(around) if r.folder is not None), None),
             )
+        self._names = {n: signature.input_name(n) for n in gm.graph.find_nodes(op="placeholder")}
         regional = (region.policy for around in self._regions.values() for region in around)
         policies = dict.fromkeys((policy, *regional) if self.may_need_gradients else ())
         self._policies = [each for each in policies if each is not None]
@@ -81,7 +83,12 @@ class Annotator:
     @stage("annotate")
     def sites(self, remap: FqnRemap) -> list[Site]:
         """Returns the sites, with the policies' answers for a call at this place in the model."""
-        sites = {node: Site(annotation, []) for node, annotation in self._annotations.items()}
+        sites = {
+            node: Site(
+                annotation, [], node.target is torch.autograd.grad, self._names.get(node, "")
+            )
+            for node, annotation in self._annotations.items()
+        }
         if self._policies:
             with dynamo.scratch_fake_mode() as fake:
                 interpreter = _PolicyInterpreter(

@@ -10,7 +10,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import sympy
 import torch
@@ -18,6 +18,7 @@ from torch import fx
 
 from remat._torch import OpOverload, aot, tree_map
 from remat.chunking.axis import FIRST, LAST, LENGTH, Axis, Shape
+from remat.errors import RematError
 
 Values: TypeAlias = Mapping[sympy.Symbol, Any]
 Body: TypeAlias = Callable[[Values, list[torch.Tensor]], Sequence[torch.Tensor]]
@@ -173,7 +174,16 @@ def define_loop_op(name: str, body_of: Callable[[Loop], Body]) -> OpOverload:
     torch.library.define(f"remat::{name}", schema, tags=[torch.Tag.needs_exact_strides])
     torch.library.impl(f"remat::{name}", "default", run)
     torch.library.register_fake(f"remat::{name}", allocate)
+    for key in ("Batched", "FuncTorchBatched"):
+        torch.library.impl(f"remat::{name}", key, _refuse_batches)
     return getattr(torch.ops.remat, name).default
+
+
+def _refuse_batches(*args: Any) -> NoReturn:
+    raise RematError(
+        "this backward runs in slices, and so cannot take a batch of gradients, as from "
+        "is_grads_batched=True or vmap. Take them one at a time, or pass slicing=False."
+    )
 
 
 def _run_slice(

@@ -12,6 +12,7 @@ from remat.chunking.rewrite import CHUNKED_KEY, ChunkedTensorInfo
 from remat.compile import advice
 from remat.compile.planner import Plan
 from remat.graph import nodes
+from remat.graph.joint import PROTECTS_KEY
 from remat.offload.storage import can_leave
 from remat.passes.lower import Role
 from remat.plan.problem import Ban
@@ -82,6 +83,8 @@ def _tensors(plan: Plan) -> list[TensorReport]:
         op = plan.problem.producers[value]
         if node is None or op >= plan.problem.boundary or not nodes.tensors(node):
             continue
+        if node in joint.guards:
+            continue  # the copy of a bias or the like is no activation, and no policy has a say in it
         if value in away:
             found[node] = _tensor(plan, node, "offloaded", 0, _why_offloaded(plan, node))
             continue
@@ -127,6 +130,8 @@ def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
     if plan.lowered.joint.recompute_ban(producer) is Ban.HARD:
         if nodes.is_loop(producer):
             return "it is sliced together with an op that runs once"
+        if PROTECTS_KEY in producer.meta:
+            return "the caller could write to what it is a clone of"
         return nodes.why_once(producer) or "rounding could change its choice on a second run"
     if answer is CheckpointPolicy.PREFER_RECOMPUTE:
         return "the budget overruled PREFER_RECOMPUTE"

@@ -1,6 +1,7 @@
 """What the driver needs of a compiler, and the simpler of the two: ATen."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import fx
@@ -8,6 +9,8 @@ from torch import fx
 from remat._torch import staged
 from remat.chunking.loop import INTERPRETED
 from remat.compile.planner import Plan
+from remat.graph.annotations import Site
+from remat.passes.inner_backward import recompute_regions
 from remat.passes.target import TargetInfo
 from remat.plan.objective import Usage
 
@@ -32,6 +35,15 @@ class Target(NamedTuple):
     compile: Callable[[Plan, Graphs, Finish, range], Executable]
     is_exact: bool  # whether its peak is always the simulated one
     is_cached: bool = False  # whether its front end takes a `cache_key`
+
+    def compile_unpartitioned(
+        self, gm: fx.GraphModule, inputs: Sequence[Any], sites: Sequence[Site]
+    ) -> Callable[..., Any]:
+        """Compiles a graph whose outputs need no gradient. It may take gradients of its own."""
+        if not any(site.is_backward for site in sites):
+            return self.front_end(gm, inputs)
+        rewrite = functools.partial(recompute_regions, sites=sites)
+        return staged.compile_rewritten(self.front_end, gm, inputs, rewrite)
 
 
 def compile_to_aten(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Executable:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from remat._torch import SAC_IGNORED_OPS, HigherOrderOperator, OpOverload, aot
+from remat._torch import SAC_IGNORED_OPS, HigherOrderOperator, OpOverload, aot, signature
 from remat.graph import nodes
 from remat.policy.answers import MUSTS, RUNS_ONCE, Answer, Policy, ask, with_name
 from remat.policy.fqn import textual_path
@@ -42,6 +42,8 @@ class Site:
 
     annotation: Annotation
     ops: list[Annotation]
+    is_backward: bool = False  # whether it is a call of `autograd.grad`
+    input_name: str = ""  # if it is one of the graph's inputs, as the user's code has it
 
 
 Annotations: TypeAlias = defaultdict[fx.Node, Annotation]
@@ -53,7 +55,11 @@ def source_line(node: fx.Node) -> str:
     return ":".join(outside[-1]) if outside else ""
 
 
-def propagate_annotations(graph: fx.Graph, sites: Sequence[Site]) -> Annotations:
+def propagate_annotations(
+    graph: fx.Graph,
+    sites: Sequence[Site],
+    is_forward: Callable[[fx.Node], bool] = aot.traced_in_forward,
+) -> Annotations:
     """Gives each traced node the annotation of the eager op that it is a piece of."""
     pieces = defaultdict(list)
     annotations: Annotations = defaultdict(Annotation)
@@ -61,11 +67,15 @@ def propagate_annotations(graph: fx.Graph, sites: Sequence[Site]) -> Annotations
         site = node.meta.get("custom", {}).get(SITE_KEY)
         if node.op != "call_function":
             continue
-        if site is None or not aot.traced_in_forward(node):
+        if site is None or not is_forward(node):
             shared = Annotation() if site is None else sites[site].annotation
             annotations[node] = replace(shared, op=_traced_op(node), answer=None)
         elif not nodes.is_part(node):
             pieces[site].append(node)
+    names = [site.input_name for site in sites if site.input_name]
+    for node in graph.find_nodes(op="placeholder"):
+        if (position := signature.input_position(node)) is not None and position < len(names):
+            annotations[node] = Annotation(name=names[position])
     for site, found in pieces.items():
         annotations.update(_align(found, sites[site]))
     for node in graph.nodes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -14,8 +14,11 @@ from remat._torch import aot, tree_leaves
 from remat.device.memory import main_device
 from remat.graph import nodes
 from remat.graph.annotations import Annotation, Annotations
+from remat.graph.exposed import Guard
 from remat.plan.problem import Ban
 from remat.policy.answers import MUSTS, RECOMPUTES, RUNS_ONCE
+
+PROTECTS_KEY = "remat_protects"  # on a clone that shields a tensor from the caller's writes
 
 
 @dataclass
@@ -28,6 +31,7 @@ class JointGraph:
     forward: set[fx.Node]
     needs_tangent: set[fx.Node]  # the nodes that depend on the gradient of an output
     static_inputs: Sequence[int] = ()  # such as weights, whose addresses do not change
+    guards: dict[fx.Node, Guard] = field(default_factory=dict)  # of the exposed inputs
 
     @property
     def outputs(self) -> list[fx.Node]:
@@ -51,7 +55,8 @@ class JointGraph:
         annotations = defaultdict(Annotation, {copies[n]: self.annotations[n] for n in copies})
         forward, late = ({copies[n] for n in each} for each in (self.forward, self.needs_tangent))
         count, static = self.num_fwd_outputs, self.static_inputs
-        return JointGraph(graph, annotations, count, forward, late, static)
+        guards = {copies[node]: guard for node, guard in self.guards.items()}
+        return JointGraph(graph, annotations, count, forward, late, static, guards)
 
     def lint(self) -> None:
         """Raises if a pass has left the graph malformed, or forward reading from backward."""
@@ -72,9 +77,18 @@ class JointGraph:
         written += aot.inputs_mutated_afterwards(self.graph)
         return [node for node in dict.fromkeys(written) if node.op == "placeholder"]
 
+    def reads_as_it_was(self, leaf: fx.Node, kernel: Sequence[fx.Node]) -> bool:
+        """Returns whether these fused nodes, if they run in backward, need an input as forward saw it."""
+        if self.guards.get(leaf) is not Guard.COPY_FOR_REPLAYS:
+            return leaf in self.guards or (leaf.op == "placeholder" and leaf in self.mutated_inputs)
+        readers = (node for node in nodes.readers(leaf) if node in kernel)
+        return any(node in self.forward or nodes.is_loop(node) for node in readers)
+
     def recompute_ban(self, node: fx.Node) -> Ban:
         answer = self.annotations[node].answer
         if nodes.why_once(node):
+            return Ban.HARD
+        if PROTECTS_KEY in node.meta and answer not in RECOMPUTES:
             return Ban.HARD
         if nodes.makes_a_choice(node) and not (answer in RECOMPUTES and answer in MUSTS):
             return Ban.HARD

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from remat._torch import OpOverload, aot, triton
-from remat.graph import nodes
+from remat._torch import OpOverload, aot, clones, triton
+from remat.graph import exposed, nodes
 from remat.graph.annotations import Annotations
-from remat.graph.joint import JointGraph
+from remat.graph.joint import PROTECTS_KEY, JointGraph
 from remat.log import stage
 from remat.policy.answers import RECOMPUTES, CheckpointPolicy
 
@@ -20,10 +20,14 @@ def analyze(
     graph: fx.Graph, annotations: Annotations, num_fwd_outputs: int, static_inputs: list[int]
 ) -> JointGraph:
     """Returns the graph with its two passes told apart. It is simplified in place."""
+    for node in clones.protective(graph):
+        node.meta[PROTECTS_KEY] = True
     _cse(graph, annotations)
     _dce(graph)
     joint = JointGraph(graph, annotations, num_fwd_outputs, set(), set(), static_inputs)
     _classify_nodes(joint)
+    guards = exposed.guards(graph, joint.forward)
+    joint.guards = {n: guard for n, guard in guards.items() if n not in joint.mutated_inputs}
     _offload_region_inputs(joint)
     _release_region_outputs(joint)
     joint.lint()
@@ -72,7 +76,11 @@ def _cse(graph: fx.Graph, annotations: Annotations) -> None:
             and not (nodes.needs_rng_replay(node) or nodes.why_once(node))
             and "empty" not in nodes.op_name(node)
         )
-        if not pure or (not nodes.is_part(node) and nodes.base_of(node) in unshared):
+        if (
+            not pure
+            or PROTECTS_KEY in node.meta
+            or (not nodes.is_part(node) and nodes.base_of(node) in unshared)
+        ):
             continue
         answer, region = annotations[node].answer, annotations[node].region
         policy = None if nodes.is_view(node) or not answer else (answer, region)

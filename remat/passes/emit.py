@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat._torch import aot, tree_leaves
+from remat._torch import aot, backward, tree_leaves
 from remat.cost.probe import TensorMeta
+from remat.cost.scratch import SCRATCH_KEY
 from remat.device.memory import main_device
 from remat.graph import nodes
 from remat.log import stage
+from remat.passes import checksums
 from remat.passes.fusion import ends_fusion_window
 from remat.passes.lower import CPU_RNG_STATE_BYTES, Lowered, Role, Task
 from remat.passes.transfers import OffloadEmitter
@@ -45,6 +47,7 @@ def emit(lowered: Lowered, solution: Solution) -> tuple[fx.GraphModule, fx.Graph
     late = writer.results([r for r in results[:num_fwd_outputs] if r in joint.needs_tangent])
     outputs = [late.pop(0) if output is _LATE else output for output in outputs]
     gradients = writer.results(results[num_fwd_outputs:])
+    writer.check_inputs()
     writer.graph.output(outputs + gradients).meta.update(joint.graph.output_node().meta)
     written = aot.module_for(writer.graph, joint.graph.owning_module)
     graphs = aot.split(written, writer.saved(gradients), num_fwd_outputs, joint.static_inputs)
@@ -67,6 +70,7 @@ class _Writer:
         self._first: dict[fx.Node, fx.Node] = {}
         self.latest: dict[fx.Node, fx.Node] = {}
         self._snapshots: dict[fx.Node, fx.Node] = {}
+        self._checked: dict[fx.Node, None] = {}  # the inputs that are read again, and have no copy
         self._rng_states: dict[fx.Node, fx.Node] = {}
         self._named: set[fx.Node] = set()
         # Copies of inlined nodes, by their arguments. Views last a pass, others a fusion window.
@@ -90,16 +94,48 @@ class _Writer:
         name, meta = f"{task.node.name}_before", {"val": copy}
         self._snapshots[task.node] = self.call(aten.clone.default, (source,), {}, name, meta)
 
+    def check_inputs(self) -> None:
+        """Starts forward with a checksum of the large inputs that backward recomputes from.
+
+        Backward starts by verifying it, so that it has no effect before it raises.
+        """
+        calls = [node for node in self.graph.nodes if node.op != "placeholder"]
+        late = [node for node in calls if node in self._in_backward]
+        read = {arg for node in late for arg in node.all_input_nodes}
+        by_device: dict[torch.device, list[fx.Node]] = {}
+        for node in (node for node in self._checked if self._first[node] in read):
+            by_device.setdefault(node.meta["val"].device, []).append(node)
+        for device, inputs in by_device.items():
+            given, values = [self._first[n] for n in inputs], [n.meta["val"] for n in inputs]
+            with aot.fake_mode_scope(values[0].fake_mode):
+                digests = checksums.CHECKSUM(values)
+            scratch = len(inputs) * checksums.reserved_bytes(device) - digests.nbytes
+            meta = {SCRATCH_KEY: scratch if device == self.lowered.joint.device else 0}
+            names = "; ".join(self.lowered.joint.annotations[n].name or n.name for n in inputs)
+            self._backward = False
+            with self.graph.inserting_before(calls[0]):
+                before = self.call(
+                    checksums.CHECKSUM, (given,), {}, "checksum", meta | {"val": digests}
+                )
+            self._backward = True
+            with self.graph.inserting_before(late[0]):
+                self.call(
+                    checksums.VERIFY, (given, before, names), {}, "verify", meta | {"val": None}
+                )
+
     def kernel(self, task: Task, *, repeated: bool) -> None:
-        node = task.node
+        node, joint = task.node, self.lowered.joint
         assert node is not None
         again = node in self._first
         overwritten = self._backward or again
 
         def stored(leaf: fx.Node) -> fx.Node:
             target = aot.is_mutable(node.target) and leaf is nodes.first_input(node)
-            snapshot = self._snapshots.get(leaf) if overwritten and not target else None
-            return snapshot or self.latest[leaf]
+            if not overwritten or target or not joint.reads_as_it_was(leaf, (*task.body, node)):
+                return self.latest[leaf]
+            if leaf not in self._snapshots:
+                self._checked[leaf] = None
+            return self._snapshots.get(leaf) or self.latest[leaf]
 
         lookup = self._inline(task.body, stored)
         if repeated and nodes.needs_rng_replay(node):
@@ -128,7 +164,8 @@ class _Writer:
     def saved(self, gradients: list[Any]) -> list[fx.Node]:
         read = {arg for node in self._in_backward for arg in node.all_input_nodes}
         read.update(gradients)
-        return [n for n in self.graph.nodes if n in read and n not in self._in_backward]
+        kept = (node for node in self.graph.nodes if node in read)
+        return [n for n in kept if n not in self._in_backward or backward.is_hook_state(n)]
 
     def _inline(
         self, body: Iterable[fx.Node], stored: Callable[[fx.Node], fx.Node]

@@ -11,6 +11,7 @@ from torch import fx
 from remat import ops
 from remat._torch import triton
 from remat.graph import nodes
+from remat.graph.exposed import Guard
 from remat.graph.joint import JointGraph
 from remat.ops import Trait
 from remat.plan.min_cut import min_cut
@@ -161,7 +162,8 @@ def _split_by_min_cut(
 ) -> tuple[set[fx.Node], set[fx.Node]]:
     """Divides the pointwise nodes that either pass could compute, so as to move the fewest bytes.
 
-    Saving a tensor costs a read, and a write too if forward would not have stored it.
+    Saving a tensor costs a read, and a write too if forward would not have stored it. An input is free,
+    unless it would have to be checked.
     """
     movable = _movable(joint, fusion, lean)
     with_caller = set(map(nodes.base_of, joint.outputs))
@@ -177,6 +179,8 @@ def _split_by_min_cut(
         free = node.op != "call_function" or node in with_caller
         stored = node in joint.forward and node not in fusion.inlined
         weights[node] = 0 if free else nodes.nbytes(node) * (1 if stored else 2)
+        if joint.guards.get(node) is Guard.CHECK:
+            weights[node] = nodes.nbytes(node)
     late = min_cut(inputs, weights, needed)
     return movable - late, late
 

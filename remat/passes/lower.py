@@ -19,7 +19,9 @@ from remat.cost.probe import TensorMeta
 from remat.device.allocator import Allocator
 from remat.device.model import DeviceModel
 from remat.graph import nodes
+from remat.graph.exposed import Guard
 from remat.graph.joint import JointGraph
+from remat.passes import checksums
 from remat.passes.fusion import Fusion, Kind, fuse
 from remat.passes.offload import HANDLE_BYTES
 from remat.passes.target import TargetInfo
@@ -36,7 +38,8 @@ _LOSS_TEMPORARIES = 3
 
 class Role(Enum):
     KERNEL = auto()
-    SNAPSHOT = auto()  # copies an input before forward overwrites it
+    SNAPSHOT = auto()  # copies an input before forward or the caller can overwrite it
+    CHECKSUM = auto()  # digests an input that is too large to copy
     RNG_STATE = auto()  # notes the generator's state before a random op
     CALLER = auto()  # the code around the graph
 
@@ -174,17 +177,24 @@ class _Builder:
     def add_start(self) -> None:
         scalars = Value("the caller's scalars", self.allocator.scalars, returned=True)
         self._add(Task(Role.CALLER), "start", outputs=(self._new_value(scalars),))
-        for node in self.joint.mutated_inputs:
-            copy = self._new_value(Value(f"{node.name}_before", self._size(node)), node)
-            self._snapshots[node] = copy
-            self._add(Task(Role.SNAPSHOT, node), f"copy {node.name}", outputs=(copy,))
+        for node in (*self.joint.mutated_inputs, *self.joint.guards):
+            if self.joint.guards.get(node) is Guard.CHECK:
+                is_here = node.meta["val"].device == self.joint.device
+                size = checksums.reserved_bytes(self.joint.device) if is_here else 0
+                role, value = Role.CHECKSUM, self._new_value(Value(f"{node.name}_checksum", size))
+            else:
+                copy = Value(f"{node.name}_before", self._size(node))
+                role, value = Role.SNAPSHOT, self._new_value(copy, node)
+            self._snapshots[node] = value
+            self._add(Task(role, node), f"guard {node.name}", outputs=(value,))
 
     def add_kernel(self, node: fx.Node) -> None:
         joint = self.joint
         body, leaves = self.expansion(node)
         ban = joint.recompute_ban(node)
         inputs = tuple(value for leaf in leaves for value in self._made.get(leaf, ()))
-        replay_inputs = tuple(self._snapshots[leaf] for leaf in leaves if leaf in self._snapshots)
+        guarded = (leaf for leaf in leaves if joint.reads_as_it_was(leaf, (*body, node)))
+        replay_inputs = tuple(self._snapshots[leaf] for leaf in guarded)
         if node not in joint.forward:
             inputs, replay_inputs = inputs + replay_inputs, ()
         is_extern = self.fusion.kind(node) is Kind.EXTERN
