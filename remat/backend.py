@@ -120,8 +120,8 @@ class Backend:
     ) -> Callable[..., Any]:
         draws_as_eager = self.options.compiler == "aten" or settings.draws_as_eager()
         annotator = Annotator(gm, inputs, self._policy, self._model, draws_as_eager=draws_as_eager)
-        if annotator.may_need_gradients:
-            sites = annotator.sites(FqnRemap())
+        sites = annotator.sites(FqnRemap()) if annotator.may_need_gradients else []
+        if sites:
             with settings.applied(self._settings_for_the_budget(gm, chosen)):
                 if (source := Source(gm, inputs, self.options)).has_backward():
                     self._coverage.has_a_graph = True
@@ -129,9 +129,10 @@ class Backend:
                     self._compile_first_plan(graph, inputs)
                     return self._dispatcher(graph, annotator, inputs)
         if self._budget is None:
-            return self.options.target().front_end(gm, inputs)
+            return self.options.target().compile_unpartitioned(gm, inputs, sites)
         unplanned = UnplannedGraph(gm, inputs)  # before the compiler changes the graph
-        return self._counted(unplanned, self.options.target().front_end(gm, inputs))
+        compiled = self.options.target().compile_unpartitioned(gm, inputs, sites)
+        return self._counted(unplanned, compiled)
 
     def _counted(self, graph: UnplannedGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a graph that has no plan, so that its memory counts against the budget."""
