@@ -6,14 +6,16 @@ import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
 from remat._torch import OpOverload, aot, tree_leaves, tree_map, tree_map_only
+from remat._torch.autograd import with_flags
 from remat._torch.settings import library_settings
+from remat.cost.contents import Contents, demanding, depends_on_contents
 from remat.graph import nodes
 
 T = TypeVar("T")
@@ -27,11 +29,14 @@ class TensorMeta:
     stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    # A kernel copies an operand to resolve these flags. Stored timings are named without them.
+    is_conj: bool = field(default=False, repr=False)
+    is_neg: bool = field(default=False, repr=False)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorMeta:
         size, stride = (tuple(map(aot.size_hint, s)) for s in (tensor.shape, tensor.stride()))
-        return cls(size, stride, tensor.dtype, tensor.device)
+        return cls(size, stride, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
 
     @property
     def elements(self) -> int:
@@ -51,7 +56,8 @@ class KernelProbe:
         self.op, self.device = op, device
         hinted = tree_map(aot.size_hint, operands)
         self.operands = tree_map_only(torch.Tensor, TensorMeta.of, hinted)
-        self._key = op, repr(self.operands), device, torch.get_num_threads(), library_settings()
+        settings = device, torch.get_num_threads(), library_settings()
+        self._key = op, repr(self.operands), tuple(self.specs), settings
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -67,7 +73,15 @@ class KernelProbe:
     def specs(self) -> list[TensorMeta]:
         return [leaf for leaf in tree_leaves(self.operands) if isinstance(leaf, TensorMeta)]
 
-    def try_out(self, watch: Callable[[Callable[[], object]], T]) -> T | None:
+    def try_all_contents(self, watch: Callable[[Callable[[], object]], T]) -> list[T]:
+        """Returns what `try_out` gives for plain stand-ins, and for any that may take more memory."""
+        trials = {}, *demanding(self.op, aot.by_name(self.op, *self.operands))
+        outcomes = (self.try_out(watch, contents) for contents in trials)
+        return [outcome for outcome in outcomes if outcome is not None]
+
+    def try_out(
+        self, watch: Callable[[Callable[[], object]], T], contents: Contents | None = None
+    ) -> T | None:
         """Returns `watch(run)` for a `run` that calls the op, or None if stand-ins do not suit it.
 
         A thread of its own is free of the tracing modes, autocast and profiler of the caller's. Running
@@ -76,7 +90,7 @@ class KernelProbe:
 
         def work() -> T:
             torch.get_num_threads()  # makes this thread adopt the process's setting
-            args, kwargs = self._stand_ins()
+            args, kwargs = self._stand_ins(contents or {})
             devices = [] if self.device.type == "cpu" else [self.device]
             with torch.random.fork_rng(devices), torch.no_grad():
                 return watch(lambda: self.op(*args, **kwargs))
@@ -88,7 +102,7 @@ class KernelProbe:
         is_unsuited = isinstance(error, (RuntimeError, IndexError, ValueError, TypeError))
         return None if is_unsuited else outcome.result()
 
-    def _stand_ins(self) -> Any:
+    def _stand_ins(self, contents: Contents) -> Any:
         """Makes the operands. On a GPU, read-only ones share memory, to take less than the real op."""
         is_shared = self.device.type != "cpu" and not aot.is_mutable(self.op)
         by_size = sorted(self.specs, key=lambda spec: spec.elements) if is_shared else []
@@ -96,15 +110,18 @@ class KernelProbe:
         shared = {kind: _memory_for(spec) for kind, spec in largest.items()}
 
         def stand_in(spec: TensorMeta) -> torch.Tensor:
-            memory = shared[spec.dtype, spec.device] if is_shared else _memory_for(spec)
-            return memory.as_strided(spec.size, spec.stride)
+            if id(spec) in contents:
+                memory = contents[id(spec)].make(spec.elements, spec.dtype, spec.device)
+            else:
+                memory = shared[spec.dtype, spec.device] if is_shared else _memory_for(spec)
+            return with_flags(memory.as_strided(spec.size, spec.stride), spec.is_conj, spec.is_neg)
 
         return tree_map_only(TensorMeta, stand_in, self.operands)
 
 
 def _memory_for(spec: TensorMeta) -> torch.Tensor:
     """Allocates zeros, which are valid indices, or for floats ones: valid probabilities and divisors."""
-    fill = 1 if spec.dtype.is_floating_point else 0
+    fill = 1 if spec.dtype.is_floating_point or spec.dtype.is_complex else 0
     return torch.full((spec.elements,), fill, dtype=spec.dtype, device=spec.device)
 
 
@@ -119,7 +136,9 @@ def probe_of(node: fx.Node, device: torch.device, operands: Any = None) -> Kerne
     is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
     if not is_aten or device.type not in ("cpu", "cuda") or not nodes.tensors(node):
         return None
-    if node.meta.get("unbacked_bindings") or (nodes.has_effect(node) and not aot.is_mutable(op)):
+    if node.meta.get("unbacked_bindings") and not depends_on_contents(op):
+        return None
+    if nodes.has_effect(node) and not aot.is_mutable(op):
         return None
     operands = operands or operands_of(node)
     given = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, torch.Tensor)]

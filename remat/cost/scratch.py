@@ -1,6 +1,7 @@
 """Finds the memory that a kernel takes while it runs, beyond its results, as its allocator counts it.
 
-In general no formula predicts this: it depends on the library, the strides and the number of threads.
+In general no formula predicts this: it depends on the library, the strides, the number of threads,
+and for a few ops on the values that `contents.py` chooses.
 So each distinct built-in op runs once on stand-in tensors, while the allocator is watched. On a GPU,
 matmuls and simple ops have formulas instead. Those are the ops that read whole weights and logits, and
 their stand-ins could be larger than the budget.
@@ -62,17 +63,21 @@ def _by_formula(node: fx.Node, operands: Any) -> list[int] | None:
     op, is_aten = node.target, nodes.op_name(node).startswith("aten::")
     if triton.is_launch(node):
         return []
+    is_used_as_it_is: Callable[[TensorMeta], bool] | None
     if ops.has(op, Trait.MATMUL):
         is_used_as_it_is = _suits_blas
     elif ops.has(op, Trait.MAKES_DENSE):
         is_used_as_it_is = _is_contiguous
     elif ops.has(op, Trait.NO_SCRATCH) or (is_aten and ops.is_pointwise(op)):
-        return [_SCALAR]
+        is_used_as_it_is = None
     else:
         return None
     given = tree_leaves(tree_map_only(torch.Tensor, TensorMeta.of, operands or operands_of(node)))
-    copied = (spec for spec in given if isinstance(spec, TensorMeta) and not is_used_as_it_is(spec))
-    return [math.prod(spec.size) * spec.dtype.itemsize for spec in copied]
+    specs = [spec for spec in given if isinstance(spec, TensorMeta)]
+    copied = [spec for spec in specs if spec.is_conj or spec.is_neg]
+    copied += [spec for spec in specs if is_used_as_it_is and not is_used_as_it_is(spec)]
+    blocks = [math.prod(spec.size) * spec.dtype.itemsize for spec in copied]
+    return blocks if is_used_as_it_is else [_SCALAR, *blocks]
 
 
 def _suits_blas(spec: TensorMeta) -> bool:
@@ -104,7 +109,7 @@ def _temporaries(call: KernelProbe) -> list[int] | None:
         # A library may try out its algorithms the first time, and other threads may allocate too.
         return min((cuda.temporaries(run, call.device) for _ in range(2)), key=sum)
 
-    return call.try_out(watch)
+    return max(call.try_all_contents(watch), key=sum, default=None)
 
 
 def _on_cpu(call: KernelProbe, node: fx.Node) -> list[int] | None:
@@ -115,7 +120,8 @@ def _on_cpu(call: KernelProbe, node: fx.Node) -> list[int] | None:
 
 @functools.lru_cache(maxsize=4096)
 def _peak(call: KernelProbe) -> int | None:
-    return call.try_out(lambda run: max(accumulate(allocations(run)), default=0))
+    peaks = call.try_all_contents(lambda run: max(accumulate(allocations(run)), default=0))
+    return max(peaks, default=None)
 
 
 def _body_bytes(body: fx.Graph, model: DeviceModel) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -187,7 +187,7 @@ def _scratch(call: LibraryCall, model: DeviceModel) -> int:
         twin = next((s for s in given if (s.size, s.dtype) == (traced.size, traced.dtype)), None)
         if twin is not None:
             given.remove(twin)
-        return twin or traced
+        return replace(traced, stride=twin.stride) if twin else traced
 
     return scratch_bytes(node, model, tree_map(operand, operands_of(node)))
 
