@@ -1,15 +1,13 @@
 """The other ways in which PyTorch runs a backward: compiled, batched, or inside forward's graph."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 from torch._functorch import partitioners
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from remat._torch import aot
+from remat.errors import RematError
 
 _REPLAYS = aot.run_with_rng_state, aot.run_with_rng_state_on_device
 
@@ -20,9 +18,9 @@ def is_hook_state(node: fx.Node) -> bool:
 
 
 def batchable(gm: fx.GraphModule) -> fx.GraphModule:
-    """Returns a backward graph that can also take a batch of gradients, under either kind of vmap.
+    """Returns a backward graph that can also take a batch of gradients, for `is_grads_batched`.
 
-    Both refuse to draw random numbers. A replayed op reads no gradient, so it can step outside them.
+    Its vmap refuses to draw random numbers. A replayed op reads no gradient, so it can step outside.
     """
     if not any(node.target in _REPLAYS for node in gm.graph.nodes):
         return gm
@@ -34,14 +32,15 @@ def batchable(gm: fx.GraphModule) -> fx.GraphModule:
     return copy
 
 
+def refuse_batches(*tangents: object) -> None:
+    """Raises if a backward that Inductor generated is given a batch of gradients."""
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, filter(torch.is_tensor, tangents))):
+        raise RematError(
+            "Inductor's kernels cannot take a batch of gradients, as from is_grads_batched=True. "
+            'Take them one at a time, or pass compiler="aten" to remat_backend.'
+        )
+
+
 def _replay_outside_vmap(*args: Any, **kwargs: Any) -> Any:
-    with _outside_legacy_vmap(), temporarily_clear_interpreter_stack():
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C._dispatch_key_parse("VmapMode"), True):
         return aot.run_with_rng_state_on_device(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _outside_legacy_vmap() -> Iterator[None]:
-    """Suspends the vmap of `is_grads_batched`, whose depth the engine's threads do not inherit."""
-    key = torch._C._dispatch_key_parse("VmapMode")
-    with torch._C._SetExcludeDispatchKeyGuard(key, True):
-        yield

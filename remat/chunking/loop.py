@@ -174,15 +174,14 @@ def define_loop_op(name: str, body_of: Callable[[Loop], Body]) -> OpOverload:
     torch.library.define(f"remat::{name}", schema, tags=[torch.Tag.needs_exact_strides])
     torch.library.impl(f"remat::{name}", "default", run)
     torch.library.register_fake(f"remat::{name}", allocate)
-    for key in ("Batched", "FuncTorchBatched"):
-        torch.library.impl(f"remat::{name}", key, _refuse_batches)
+    torch.library.impl(f"remat::{name}", "Batched", _refuse_batches)
     return getattr(torch.ops.remat, name).default
 
 
 def _refuse_batches(*args: Any) -> NoReturn:
     raise RematError(
         "this backward runs in slices, and so cannot take a batch of gradients, as from "
-        "is_grads_batched=True or vmap. Take them one at a time, or pass slicing=False."
+        "is_grads_batched=True. Take them one at a time, or pass slicing=False."
     )
 
 

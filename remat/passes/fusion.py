@@ -163,7 +163,7 @@ def _split_by_min_cut(
     """Divides the pointwise nodes that either pass could compute, so as to move the fewest bytes.
 
     Saving a tensor costs a read, and a write too if forward would not have stored it. An input is free,
-    unless it would have to be checked.
+    unless it would have to be checked, which reads it twice.
     """
     movable = _movable(joint, fusion, lean)
     with_caller = set(map(nodes.base_of, joint.outputs))
@@ -180,7 +180,7 @@ def _split_by_min_cut(
         stored = node in joint.forward and node not in fusion.inlined
         weights[node] = 0 if free else nodes.nbytes(node) * (1 if stored else 2)
         if joint.guards.get(node) is Guard.CHECK:
-            weights[node] = nodes.nbytes(node)
+            weights[node] = 2 * nodes.nbytes(node)
     late = min_cut(inputs, weights, needed)
     return movable - late, late
 

@@ -94,7 +94,7 @@ _LINES_THAT_HOLD_NOTHING = re.compile(
 _CALLS_THAT_HOLD_NOTHING = re.compile(
     r"assert\w*|get_raw_stream|reinterpret_tensor|zero_|item|synchronize|_device_range_\w+|TensorDescriptor"
     r"|from_tensor|min|max|abs|int|float|round|floor|ceil|trunc|sqrt|sym_\w+|RuntimeError"
-    r"|if|else|not|and|or|isnan|isinf|any"
+    r"|if|else|not|and|or|isnan|isinf|any|refuse_batches"
     # These copy only a graph's input that is misaligned, or under `retain_graph=True`.
     r"|copy_(if_)?misaligned|_get_current_graph_task_keep_graph|clone_preserve_strides"
 )

@@ -113,6 +113,13 @@ def protect_retained_inputs(patches: Patches) -> None:
     patches.replace(code, "codegen_inplace_reuse", copy_and_overwrite, due=overwrites_an_input)
 
 
+def refuse_batched_tangents() -> None:
+    """Makes a backward say why it cannot run under vmap, where its kernels would find no memory."""
+    if tangents := [name for name in V.graph.graph_inputs if name.startswith("tangents")]:
+        V.graph.wrapper_code.header.writeline("from remat._torch.backward import refuse_batches")
+        V.graph.wrapper_code.writeline(f"refuse_batches({', '.join(tangents)})")
+
+
 def build_no_kernels() -> None:
     """Makes the generated module load at once, with no kernels, so that it cannot run."""
     header = V.graph.wrapper_code.header

@@ -81,6 +81,7 @@ def compile_watched(
             scheduling.free_promptly(patches, steering.flush_bytes, steering.owned)
             scheduling.protect_retained_inputs(patches)
             scheduling.protect_tensors_in_flight(patches, steering.transfers)
+            scheduling.refuse_batched_tangents()
             _watch(patches, auditor)
         return scheduled
 
