@@ -59,12 +59,18 @@ def ddp_has_rebuilt_buckets() -> bool | None:
 
 
 def backwards_in_pipeline_step() -> int | None:
-    """Returns how many backwards this rank takes in the pipeline schedule that is calling, if one is."""
+    """Returns how many backwards this rank takes in the pipeline schedule that is calling, if one is.
+
+    That is 0 for the trial run by which a schedule learns its stages' shapes, before its first step.
+    """
     if "torch.distributed.pipelining" not in sys.modules:
         return None
     for frame, _ in traceback.walk_stack(None):
-        is_pytorchs = frame.f_globals.get("__name__") == "torch.distributed.pipelining.schedules"
-        if is_pytorchs and frame.f_code.co_name == "_step_microbatches":
+        if frame.f_globals.get("__name__") != "torch.distributed.pipelining.schedules":
+            continue
+        if frame.f_code.co_name.startswith("_initialize_stage"):
+            return 0
+        if frame.f_code.co_name == "_step_microbatches":
             schedule = frame.f_locals["self"]
             return schedule._n_microbatches * len(getattr(schedule, "_stages", [schedule]))
     return None

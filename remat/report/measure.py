@@ -8,7 +8,8 @@ from itertools import accumulate
 
 import torch
 
-from remat._torch import allocations, cuda
+from remat._torch import allocations, cuda, is_distributed
+from remat._torch.threads import peak_of_process
 from remat.budget import format_bytes
 
 
@@ -25,8 +26,8 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
     """Runs `step()` once, and reads the most that it held at once above what was held before.
 
     First run the steps that compile, and clear gradients. The `device` is by default the accelerator if
-    that holds any tensor, and otherwise the CPU, where only the calling thread is seen. What CUDA graphs
-    keep for their replays counts too.
+    that holds any tensor, and otherwise the CPU. There, other threads are seen only under
+    `torch.distributed`, whose threads free tensors. What CUDA graphs keep for their replays counts too.
     """
     if not callable(step):
         raise TypeError("measure takes a function: remat.measure(lambda: model(x).backward())")
@@ -42,6 +43,8 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
         seconds = time.perf_counter() - start
 
     gc.collect()
+    if device.type == "cpu" and is_distributed():
+        return Measurement(peak_of_process(timed), seconds)
     if device.type == "cpu":
         return Measurement(max(accumulate(allocations(timed), initial=0)), seconds)
     torch.accelerator.synchronize(device)

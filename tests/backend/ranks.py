@@ -5,12 +5,14 @@ import json
 import sys
 import warnings
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -18,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import remat
 from tests.backend.training import per_block
-from tests.support import Stack, peak_bytes
+from tests.support import Stack
 
 WIDTH, ROWS = 128, 1024
 UNIT = ROWS * WIDTH * 4
@@ -57,7 +59,7 @@ def train(wrap, budget, compiler="aten", rows=(ROWS,) * 6):
     peaks = []
     for count in rows:
         x = torch.randn(count, WIDTH)
-        peaks.append(peak_bytes(lambda x=x: run(x).backward()))
+        peaks.append(remat.measure(lambda x=x: run(x).backward()).peak_bytes)
         run_plain(x).backward()
         torch.testing.assert_close(_gradients(ours), _gradients(plain), rtol=1e-4, atol=1e-4)
         ours.zero_grad()
@@ -69,6 +71,29 @@ def train(wrap, budget, compiler="aten", rows=(ROWS,) * 6):
         "calls": sum(graph.calls for graph in backend.report().graphs),
         "collectives": [event.name for event in trace.events() if event.name.startswith("c10d::")],
     }
+
+
+def pipeline(schedule_type, budget):
+    """Each rank runs three blocks, on four micro-batches."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    rank, plain = dist.get_rank(), torch.nn.Sequential(*Stack(6, WIDTH).blocks)
+    own = plain[3 * rank : 3 * rank + 3]
+    ours = copy.deepcopy(own)
+    backend = remat.remat_backend(budget=budget, compiler="aten")
+    stage = PipelineStage(torch.compile(ours, backend=backend), rank, 2, torch.device("cpu"))
+    schedule = schedule_type(stage, 4, loss_fn=torch.nn.functional.mse_loss)
+    peaks = []
+    for _ in range(5):
+        x, target = torch.randn(2, 4 * ROWS, WIDTH)
+        step = partial(schedule.step, target=target) if rank else partial(schedule.step, x)
+        peaks.append(remat.measure(step).peak_bytes)
+        torch.nn.functional.mse_loss(plain(x), target).backward()
+        torch.testing.assert_close(_gradients(ours), _gradients(own), rtol=1e-4, atol=1e-4)
+        ours.zero_grad()
+        plain.zero_grad()
+    unplanned = backend.report().step.baseline_peak_bytes
+    return {"use": [peak / budget for peak in peaks], "unplanned": unplanned / budget}
 
 
 def fail(wrap):
@@ -101,6 +126,8 @@ def main(rank, folder):
         "tensor parallel": train(tensor_parallel, (18 + 6 * rank) * UNIT),
         "ddp through Inductor": train(ddp, 35 * UNIT, "inductor"),
         "uneven": train(fsdp, (25 + 8 * rank) * UNIT, rows=uneven),
+        "GPipe": pipeline(ScheduleGPipe, 60 * UNIT),
+        "1F1B": pipeline(Schedule1F1B, (35 if rank else 45) * UNIT),
         "ddp fails": fail(ddp),
         "fsdp fails": fail(fsdp),
     }

@@ -37,15 +37,19 @@ def ranks(tmp_path_factory):
 def test_each_rank_keeps_its_own_budget_and_all_issue_the_same_collectives(ranks, run):
     first, second = (rank[run] for rank in ranks)
     for use in (first["use"], second["use"]):
-        # Now and then gloo's own thread frees a collective's tensor. The profiler misses that, and
-        # reads too high, so of the settled steps the lowest reading is the true one.
-        assert use[0] <= 1
-        assert 0.7 <= min(use[3:]) <= 1
+        assert max(use) <= 1
+        assert min(use[3:]) >= 0.7
     assert first["collectives"] == second["collectives"] != []
 
 
-def test_ddp_cuts_the_graph_at_its_buckets_and_fits_as_it_rebuilds_them(ranks):
-    assert ranks[0]["ddp"]["use"][1] <= 1
+@pytest.mark.parametrize("schedule", ["GPipe", "1F1B"])
+def test_the_micro_batches_of_a_pipeline_share_the_budget(ranks, schedule):
+    for stage in (rank[schedule] for rank in ranks):
+        assert max(stage["use"]) <= 1 < stage["unplanned"]
+        assert stage["use"][-1] >= 0.7
+
+
+def test_ddp_cuts_the_graph_at_its_buckets(ranks):
     assert ranks[0]["ddp"]["calls"] > 1
 
 
