@@ -21,6 +21,7 @@ from remat.compile.options import Options
 from remat.device.memory import main_device
 from remat.errors import AnswerTypeError, BudgetWarning, RematError
 from remat.policy.answers import Policy
+from remat.policy.fqn import calling_modules
 from remat.report.records import EagerReport, GraphReport, StepReport
 from remat.report.report import Report
 from remat.runtime.captured import CapturedGraph
@@ -69,6 +70,7 @@ class Backend:
         except ValueError as error:
             return dynamo.raising(error)
         self._coverage.fallbacks.collect()
+        self._coverage.note_models(calling_modules()[-1:] if self._model is None else [self._model])
         try:
             with settings.applied(chosen):
                 return self._compile(gm, inputs, chosen)

@@ -126,6 +126,22 @@ def test_a_replica_for_data_parallel_runs_its_own_weights_and_says_that_it_has_n
     assert head.weight.grad is not None
 
 
+def test_an_error_names_the_checkpointing_that_was_left_on_and_gives_each_remedy_once():
+    model, ids = gpt2().train(), torch.randint(4096, (4, 32))
+    model.config.use_cache = True  # as by default
+    model.gradient_checkpointing_enable()
+    options = {"budget": "2MiB", "slicing": True, "compiler": "aten"}
+    remat.huggingface.compile_for_training(model, **options)
+    with pytest.raises(remat.BudgetError, match="gradient_checkpointing_disable") as raised:
+        model(ids, labels=ids).loss.backward()
+    assert str(raised.value).count("return only") <= 1
+
+    model.gradient_checkpointing_disable()
+    torch.compiler.reset()
+    remat.huggingface.compile_for_training(model, **options)
+    model(ids, labels=ids).loss.backward()
+
+
 def test_remats_checkpoint_serves_as_a_models_own():
     plain, ids, asked = gpt2().train(), torch.randint(4096, (2, 16)), set()
     ours = copy.deepcopy(plain)

@@ -1,7 +1,7 @@
 """Lets remat's backends see each call of a function compiled with them, even one that has no graph.
 
 Dynamo enters a backend's `backend_ctx_ctor` for each call, but `torch.compile` hides the backend behind
-a wrapper that does not pass the attribute on. So the wrapper's class is patched, once a backend is in use.
+a wrapper that does not pass the attribute on. So its class is patched, once a backend is in use.
 """
 
 from collections.abc import Callable

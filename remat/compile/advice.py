@@ -26,7 +26,7 @@ def out_of_reach(
         f"the least reachable peak is {format_bytes(least)} ({least} bytes).",
         *(f"{format_bytes(part.bytes):>12}  {part.what}" for part in holdings),
     ]
-    advice = dict.fromkeys(each for graph in graphs for each in graph.advice)
+    advice = max(graphs, key=lambda graph: graph.peak_bytes).advice  # the others' would not help
     remedies = [*advice, "use a smaller batch or shorter sequences"]
     held = {part.what: part.bytes for part in holdings}
     if held.get(GRADIENTS, 0) > least / 4:

@@ -56,7 +56,7 @@ def _has_values(node: fx.Node) -> bool:
 
 
 def _is_running_statistic(node: fx.Node, readers: list[fx.Node]) -> bool:
-    """Returns whether an input is one that a later call of a BatchNorm may update, though it is saved."""
+    """Returns whether a later call of a BatchNorm may update this input, though it is saved."""
     norms = (r for r in readers if "batch_norm" in str(r.meta.get("original_aten") or r.target))
     value = node.meta["val"]
     is_vector = value.dim() == 1 and _fills_its_storage(value)

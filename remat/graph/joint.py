@@ -78,7 +78,7 @@ class JointGraph:
         return [node for node in dict.fromkeys(written) if node.op == "placeholder"]
 
     def reads_as_it_was(self, leaf: fx.Node, kernel: Sequence[fx.Node]) -> bool:
-        """Returns whether these fused nodes, if they run in backward, need an input as forward saw it."""
+        """Returns whether these fused nodes, when run in backward, need an input as forward saw it."""
         if self.guards.get(leaf) is not Guard.COPY_FOR_REPLAYS:
             return leaf in self.guards or (leaf.op == "placeholder" and leaf in self.mutated_inputs)
         readers = (node for node in nodes.readers(leaf) if node in kernel)

@@ -61,8 +61,10 @@ class StepController:
             return graph.replay_safe_plan.run(*args)
         sizes = graph.shapes.read(args)
         if self._step is None or not self._step.takes_a_call:
+            if (backwards := backwards_in_pipeline_step()) == 0:
+                return graph.replay_safe_plan.run(*args)
             self._end()
-            self._begin(graph, args)
+            self._begin(graph, args, DECLARED if self._is_declared else backwards or 1)
         assert self._step is not None
         return self._step.run(graph, remap, sizes, args)
 
@@ -103,6 +105,7 @@ class StepController:
         try:
             if step.profiler and step.machine.backwards == 1 and 0 in step.machine.reached:
                 error = step.plan_cache.refusal(step.observed(), step.profiler)
+                error = error and self._coverage.explained(error)
         finally:
             error = self._ranks.conclude(error)
         if error is not None:
@@ -112,7 +115,7 @@ class StepController:
         if step.machine.state is State.OVER:
             self._review(step)
 
-    def _begin(self, graph: CapturedGraph, args: Sequence[Any]) -> None:
+    def _begin(self, graph: CapturedGraph, args: Sequence[Any], least_backwards: int) -> None:
         is_first, plan_cache = self._step is None, self.plan_cache_for(graph)
         gradients = functools.partial(gradient_bytes, plan_cache.weights_with(args), self._model)
         plan: StepPlan | None = None
@@ -123,8 +126,7 @@ class StepController:
             plan_cache.begin_lean()
         else:
             plan = plan_cache.begin(graph.shapes.read(args), carried)
-        machine = Step(DECLARED if self._is_declared else backwards_in_pipeline_step() or 1)
-        meter = self._meter(carried, is_first)
+        machine, meter = Step(least_backwards), self._meter(carried, is_first)
         step = ActiveStep(machine, plan_cache, plan, meter, self._model, gradients, carried, self)
         if plan is None and not is_rebuilding and self._without_backward < _FRUITLESS_PROFILES:
             step.profiler = StepProfiler(graph.device)

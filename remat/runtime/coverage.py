@@ -4,10 +4,12 @@ import warnings
 from collections.abc import Callable, Iterable
 from itertools import islice
 
+from torch import nn
+
 from remat._torch import fallbacks
 from remat._torch.autograd import next_node_number
 from remat.budget import Budget, Bytes, format_bytes
-from remat.errors import BudgetWarning
+from remat.errors import BudgetError, BudgetWarning
 from remat.policy.source import user_line
 from remat.runtime.step_plan import ProfiledStep
 from remat.runtime.unplanned import UnplannedGraph
@@ -17,6 +19,11 @@ _CAUSES_SHOWN = 3
 _NOT_TRACED = (
     "Dynamo found nothing to trace in the call at {}. It skips PyTorch's own modules, such as a bare "
     "nn.Sequential under .compile(), and functions that it has given up on before."
+)
+_CHECKPOINTING_IS_ON = (
+    "The model's own gradient checkpointing is on, and breaks its graph. remat recomputes without it, "
+    "so turn it off: call model.gradient_checkpointing_disable(), or give the trainer "
+    "gradient_checkpointing=False."
 )
 _ONLY_IN_BACKWARD = (
     "the budget cannot be divided or checked, because its graphs get their gradients inside a "
@@ -31,6 +38,7 @@ class Coverage:
     def __init__(self, *, has_budget: bool) -> None:
         self.fallbacks, self._has_budget = fallbacks.Fallbacks(), has_budget
         self.has_a_graph = False  # with a backward
+        self._is_checkpointed = False  # by a switch of the model's own, as Hugging Face's have
         self._warned: set[object] = set()
         self._frames_seen = -1
         self._compiles_by_others = self._refusals = 0  # as of those frames
@@ -58,16 +66,26 @@ class Coverage:
 
         return after_call
 
+    def note_models(self, models: Iterable[nn.Module]) -> None:
+        """Takes note of the modules that a new graph is a part of."""
+        parts = (part for model in models for part in model.modules() if part.training)
+        self._is_checkpointed |= any(vars(p).get("gradient_checkpointing") is True for p in parts)
+
+    def explained(self, error: BudgetError) -> BudgetError:
+        """Returns the error with why the step is in pieces, if it is, just before the remedies."""
+        if (why := self._why_in_pieces()) is None:
+            return error
+        *figures, remedies = str(error).splitlines()
+        return BudgetError("\n".join([*figures, why, remedies]), error.least_bytes)
+
     def why_mostly_eager(self, step: ProfiledStep) -> str | None:
         """Returns a warning if most of a step is eager code, unless it has returned one before."""
         eager = max(moment.seen + moment.guessed for moment in step.trace.moments)
         graphs = sum(call.plan.report.baseline_peak_bytes for call in step.calls)
         if eager <= graphs or "mostly eager" in self._warned:
             return None
-        if causes := self.fallbacks.collect():
-            why = f"{_because(causes)} {_WAYS_OUT}"
-        elif breaks := self.fallbacks.graph_breaks()[:_CAUSES_SHOWN]:
-            why = f"The graph breaks: {'; '.join(breaks)}. {_WAYS_OUT}"
+        if why := self._why_in_pieces():
+            why += "" if self._is_checkpointed else f" {_WAYS_OUT}"
         elif eager > step.limit / 2:
             why = f"That code is outside the compiled function, in the step at {user_line()}."
         else:
@@ -92,6 +110,15 @@ class Coverage:
 
     def runs_only_in_backward(self) -> None:
         self._warn("only in backward", _ONLY_IN_BACKWARD)
+
+    def _why_in_pieces(self) -> str | None:
+        """Returns why Dynamo has not made one graph of the compiled code, if it has not."""
+        causes, breaks = self.fallbacks.collect(), self.fallbacks.graph_breaks()
+        if self._is_checkpointed and (causes or breaks):
+            return _CHECKPOINTING_IS_ON
+        if causes:
+            return _because(causes)
+        return f"The graph breaks: {'; '.join(breaks[:_CAUSES_SHOWN])}." if breaks else None
 
     def _check_eager_call(self, function: object) -> None:
         """Warns of a backend with no graph. If nothing has failed, one may come later in the step."""

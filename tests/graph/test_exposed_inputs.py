@@ -77,7 +77,7 @@ def test_a_large_input_that_changed_is_named(compiler):
         with pytest.raises(remat.RematError, match="cannot take a batch of gradients"):
             torch.autograd.grad(loss, x, torch.ones(2), retain_graph=True, is_grads_batched=True)
     model.centre.data.neg_()
-    with pytest.raises(remat.RematError, match="self.centre changed between forward and backward"):
+    with pytest.raises(remat.RematError, match=r"self.centre changed between forward and backward"):
         loss.backward()
 
 
