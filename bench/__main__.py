@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench import budgets, eager, first_step, frontier, gpu, offload, per_block, planner
+from bench import budgets, checks, eager, first_step, frontier, gpu, offload, per_block, planner
 from bench.architectures import ARCHITECTURES
 from bench.harness import DEVICE
 from bench.workloads import WORKLOADS
@@ -16,6 +16,7 @@ PER_MODEL = {
     "frontier": (frontier.run, ["neox", "dinov2", "convnext", "t5"]),
     "eager": (eager.run, ["neox", "resnet"]),
     "per-block": (per_block.run, ["neox"]),
+    "checks": (checks.run, ["neox", "resnet"]),
     "offload": (offload.run, ["wide", "neox"]),
     "first-step": (first_step.run, ["neox"]),
     "second-plan": (first_step.second_plan, ["neox", "dinov2"]),

@@ -17,7 +17,9 @@ from torch.distributed.fsdp import fully_shard
 
 import remat
 from remat import ops
+from remat.budget import format_bytes
 from remat.offload import host, pinned
+from tests.backend.test_verify import budget_warnings
 from tests.backend.training import per_block
 from tests.cuda.support import MIB, on_gpu, peaks, rows, tokens, train
 from tests.offload.steps import EVERYTHING, Deep
@@ -133,3 +135,35 @@ def test_explain_without_a_gpu_is_near_the_peak_with_one():
     model, x = on_gpu(Encoder, torch.float32), torch.randn(32, 1021, 256, device="cuda")
     for compiler, explained in json.loads(output.splitlines()[-1]).items():
         assert explained == pytest.approx(train(model, x, compiler=compiler)[0][-1], rel=0.1)
+
+
+def test_the_allocator_shows_temporaries_that_nothing_else_does():
+    model, x, budget = on_gpu(lambda: Stack(4, 512)), rows(20011, 512), 500 * MIB
+    run = torch.compile(model, backend=remat.remat_backend(budget=budget, compiler="aten"))
+
+    def with_a_metric():
+        loss = run(x)
+        x.repeat(1, 12).sum()
+        return loss
+
+    assert max(peaks(model, lambda: run(x))) <= budget
+    with budget_warnings() as texts:
+        first, *later = peaks(model, with_a_metric, 4)
+    assert 0.8 * budget <= later[-1] <= max(later) <= budget < first
+    assert len(texts) == 1
+    assert f"peaked at {format_bytes(first)}" in texts[0]
+
+
+def test_the_users_record_is_not_reset_and_a_step_below_it_is_still_checked():
+    model, x, budget = on_gpu(lambda: Stack(4, 512)), rows(20011, 512), 500 * MIB
+    run = torch.compile(model, backend=remat.remat_backend(budget=budget, compiler="aten"))
+    torch.empty(4 * budget, dtype=torch.uint8, device="cuda")
+    record = torch.cuda.max_memory_allocated()
+    for width in (0, 0, 12):
+        with budget_warnings() as texts:
+            loss, held = run(x), x.repeat(1, width)
+            loss.backward()
+        del held
+        model.zero_grad()
+        assert ["held beside the graphs" in text for text in texts] == [True] * bool(width)
+    assert torch.cuda.max_memory_allocated() == record

@@ -36,6 +36,16 @@ def test_compiled_autograd_runs_a_hook_on_an_activation_that_is_recomputed():
     torch.testing.assert_close(x.grad, expected)
 
 
+def test_compiled_autograd_keeps_a_budget():
+    model, x, budget = Stack(depth=4), torch.randn(1024, 16), 2 * 2**20
+    run = compiled(model, budget=budget)
+    with compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        for _ in range(3):
+            model.zero_grad()
+            peak = peak_bytes(lambda: run(x).backward())
+    assert 0.7 * budget <= peak <= budget
+
+
 def test_dropout_is_replayed_for_a_batch_of_gradients():
     model, x = Stack(depth=2, dropout=0.2), torch.randn(32, 16, requires_grad=True)
 
