@@ -116,5 +116,8 @@ def _donatable(gm: fx.GraphModule, live_ins: LiveIns) -> list[int]:
     """Returns the inputs that nothing else refers to. The caller may still hold a tangent."""
     references = Counter(storage for storage, _ in live_ins.owned.values())
     sole = {name for name, (s, size) in live_ins.owned.items() if size and references[s] == 1}
-    inputs = gm.graph.find_nodes(op="placeholder")
-    return [i for i, node in enumerate(inputs) if node.name in sole and not aot.is_tangent(node)]
+    # Inductor lets a subgraph, such as a branch of `cond`, overwrite its own inputs at these positions.
+    bodies = [each for each in gm.modules() if each is not gm and isinstance(each, fx.GraphModule)]
+    first = max((len(body.graph.find_nodes(op="placeholder")) for body in bodies), default=0)
+    inputs = list(enumerate(gm.graph.find_nodes(op="placeholder")))[first:]
+    return [i for i, node in inputs if node.name in sole and not aot.is_tangent(node)]
