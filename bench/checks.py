@@ -33,7 +33,9 @@ def run(name, rounds):
         samples = [_seconds_in_runtime_and_in_all(step) for _ in range(rounds)]
         runtime, total = map(statistics.median, zip(*samples, strict=True))
         rows[label] = {"runtime": runtime, "step": total}
-        print(f"{name}, {label}: {1e3 * runtime:.2f} of {1e3 * total:.0f} ms, {runtime / total:.2%}")
+        print(
+            f"{name}, {label}: {1e3 * runtime:.2f} of {1e3 * total:.0f} ms, {runtime / total:.2%}"
+        )
     return rows
 
 

@@ -98,13 +98,17 @@ def _draft(
     callers = Counter(call.unit for call in calls)
     for call in sorted(range(len(calls)), key=lambda call: -allocation.usages[call].price):
         unit = calls[call].unit
-        if unit and callers[unit] == 1 and (fitted := _fit_to_slack(allocation, call, unit)):
+        if (
+            unit
+            and callers[unit] <= _NEW_PER_UNIT
+            and (fitted := _fit_to_slack(allocation, call, unit))
+        ):
             chosen[call] = fitted
     return allocation.usages, chosen
 
 
 def _fit_to_slack(allocation: Allocation, call: int, unit: Unit) -> Objective | None:
-    """Gives a unit that is called only once a plan for just the room that is left, if that gains."""
+    """Gives a call of a unit that has few a plan for just the room that is left, if that gains."""
     fastest, room = unit.estimate(Fastest()), allocation.room(call)
     if fastest is None or allocation.usages[call].price <= fastest.price:
         return None

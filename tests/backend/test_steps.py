@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import warnings
 
 import pytest
 import torch
@@ -296,13 +297,13 @@ def short_batch(run, x):
     run(x[: len(x) // 3]).backward()
 
 
-@pytest.mark.filterwarnings("ignore:(?s).*an earlier forward with no backward")
 @pytest.mark.parametrize(
     "interlude", [accumulate, evaluate, forward_only, raise_in_backward, short_batch]
 )
 @pytest.mark.parametrize("setup", [(Stack(6), whole), (Stack(6), per_block)])
 def test_an_ordinary_loop_keeps_the_budget_and_stops_compiling(setup, interlude):
     training, x, counts = Training(*setup, budget=35 * UNIT), rows(N), []
+    warnings.filterwarnings("ignore", "(?s).*an earlier forward with no backward")
     for _ in range(5):
         kept = interlude(training.run, x)
         training.model.zero_grad()

@@ -373,15 +373,16 @@ def test_dropout_on_aten():
         of_dropout("aten"),
         """\
 forward(primals_1: float32[64]):
+  primals_1_before = clone(primals_1)
   native_dropout_drawn = run_and_save_rng_state(native_dropout, primals_1, 0.5, True)
   native_dropout_rng_state = getitem(native_dropout_drawn, 0)
   native_dropout = getitem(native_dropout_drawn, 1)
   getitem = getitem(native_dropout, 0)
   sin = sin(getitem)
   sum_1 = sum(sin)
-  return sum_1, primals_1, native_dropout_rng_state
-backward(primals_1: float32[64], native_dropout_rng_state: uint8[5056], tangents_1: float32[]):
-  native_dropout_again = run_with_rng_state(native_dropout_rng_state, native_dropout, primals_1, 0.5, True)
+  return sum_1, primals_1_before, native_dropout_rng_state
+backward(primals_1_before: float32[64], native_dropout_rng_state: uint8[5056], tangents_1: float32[]):
+  native_dropout_again = run_with_rng_state(native_dropout_rng_state, native_dropout, primals_1_before, 0.5, True)
   getitem_again = getitem(native_dropout_again, 0)
   getitem_1_again = getitem(native_dropout_again, 1)
   cos = cos(getitem_again)
@@ -397,6 +398,7 @@ def test_dropout_on_inductor():
         of_dropout("inductor"),
         """\
 forward(primals_1: float32[64]):
+  primals_1_before = clone(primals_1)
   inductor_seeds_default = inductor_seeds(1, cpu)
   inductor_lookup_seed_default = inductor_lookup_seed(inductor_seeds_default, 0)
   inductor_random_default = inductor_random([64], inductor_lookup_seed_default, 'rand')
@@ -405,12 +407,12 @@ forward(primals_1: float32[64]):
   mul_1 = mul(mul, 2.0)
   sin = sin(mul_1)
   sum_1 = sum(sin)
-  return sum_1, primals_1, inductor_seeds_default
-backward(primals_1: float32[64], inductor_seeds_default: int64[1], tangents_1: float32[]):
+  return sum_1, primals_1_before, inductor_seeds_default
+backward(primals_1_before: float32[64], inductor_seeds_default: int64[1], tangents_1: float32[]):
   inductor_lookup_seed_default_again = inductor_lookup_seed(inductor_seeds_default, 0)
   inductor_random_default_again = inductor_random([64], inductor_lookup_seed_default_again, 'rand')
   gt_again = gt(inductor_random_default_again, 0.5)
-  mul_again = mul(gt_again, primals_1)
+  mul_again = mul(gt_again, primals_1_before)
   mul_1_again = mul(mul_again, 2.0)
   expand = expand(tangents_1, [64])
   cos = cos(mul_1_again)
@@ -697,11 +699,12 @@ backward(primals_1: float32[64], tangents_1: float32[64]):
   return mul_1
 # graph 2
 forward(primals_1: float32[64]):
+  primals_1_before = clone(primals_1)
   exp = exp(primals_1)
   sum_1 = sum(exp)
-  return sum_1, primals_1
-backward(primals_1: float32[64], tangents_1: float32[]):
-  exp_again = exp(primals_1)
+  return sum_1, primals_1_before
+backward(primals_1_before: float32[64], tangents_1: float32[]):
+  exp_again = exp(primals_1_before)
   expand = expand(tangents_1, [64])
   mul = mul(expand, exp_again)
   return mul""",

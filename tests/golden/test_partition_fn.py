@@ -48,12 +48,13 @@ def test_recompute(must):
         of_layer(policies.save_nothing(must=must)),
         """\
 forward(primals_1, primals_2):
+  primals_2_before = clone(primals_2)
   mm = mm(primals_1, primals_2)
   sin = sin(mm)
   cos = cos(sin)
-  return cos, primals_1, primals_2
-backward(primals_1, primals_2, tangents_1):
-  mm_again = mm(primals_1, primals_2)
+  return cos, primals_1, primals_2_before
+backward(primals_1, primals_2_before, tangents_1):
+  mm_again = mm(primals_1, primals_2_before)
   sin_again = sin(mm_again)
   sin_1 = sin(sin_again)
   neg = neg(sin_1)
@@ -102,13 +103,15 @@ def test_an_op_is_recomputed_twice_for_the_least_peak():
         emitted(deep, leaf(1024), budget="min"),
         """\
 forward(primals_1):
+  checksum = checksum([primals_1])
   tanh = tanh(primals_1)
   tanh_1 = tanh(tanh)
   tanh_2 = tanh(tanh_1)
   tanh_3 = tanh(tanh_2)
   sum_1 = sum(tanh_3)
-  return sum_1, primals_1, tanh_2, tanh_3
-backward(primals_1, tanh_2, tanh_3, tangents_1):
+  return sum_1, primals_1, checksum, tanh_2, tanh_3
+backward(primals_1, checksum, tanh_2, tanh_3, tangents_1):
+  verify = verify([primals_1], checksum, primals_1)
   detach_3 = detach(tanh_3)
   expand = expand(tangents_1, [1024])
   detach_4 = detach(detach_3)
@@ -137,13 +140,14 @@ def test_dropout_is_replayed_from_the_state_that_forward_saw():
         emitted(noisy, leaf(8), policy=policies.save_nothing()),
         """\
 forward(primals_1):
+  primals_1_before = clone(primals_1)
   native_dropout_drawn = run_and_save_rng_state(aten.native_dropout.default, primals_1, 0.5, True)
   native_dropout_rng_state = getitem(native_dropout_drawn, 0)
   native_dropout = getitem(native_dropout_drawn, 1)
   getitem = getitem(native_dropout, 0)
-  return getitem, primals_1, native_dropout_rng_state
-backward(primals_1, native_dropout_rng_state, tangents_1):
-  native_dropout_again = run_with_rng_state(native_dropout_rng_state, aten.native_dropout.default, primals_1, 0.5, True)
+  return getitem, primals_1_before, native_dropout_rng_state
+backward(primals_1_before, native_dropout_rng_state, tangents_1):
+  native_dropout_again = run_with_rng_state(native_dropout_rng_state, aten.native_dropout.default, primals_1_before, 0.5, True)
   getitem_1_again = getitem(native_dropout_again, 1)
   native_dropout_backward = native_dropout_backward(tangents_1, getitem_1_again, 2.0)
   return native_dropout_backward""",
@@ -159,14 +163,15 @@ def test_a_dynamic_size_is_handed_to_backward():
         graphs,
         """\
 forward(primals_1):
+  primals_1_before = clone(primals_1)
   exp = exp(primals_1)
   sym_size_int = sym_size(primals_1, 0)
   sym_size_int_1 = sym_size(primals_1, 1)
   mul = mul(sym_size_int, sym_size_int_1)
   view = view(exp, [mul])
-  return view, primals_1, sym_size_int, sym_size_int_1
-backward(sym_size_int, sym_size_int_1, primals_1, tangents_1):
-  exp_again = exp(primals_1)
+  return view, primals_1_before, sym_size_int, sym_size_int_1
+backward(sym_size_int, sym_size_int_1, primals_1_before, tangents_1):
+  exp_again = exp(primals_1_before)
   detach = detach(exp_again)
   view_1 = view(tangents_1, [sym_size_int, sym_size_int_1])
   detach_1 = detach(detach)

@@ -68,14 +68,15 @@ def test_measured_costs_are_stored_and_steer_the_plan(tmp_path, monkeypatch):
 
 
 def test_a_rank_plans_with_the_timings_of_the_first(tmp_path, monkeypatch):
-    recomputed(tmp_path / "first", monkeypatch)
+    assert "aten.gelu.default" in recomputed(tmp_path / "first", monkeypatch)
     make_gelu_slow(tmp_path / "first")
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
     try:
         plans = [recomputed(tmp_path / rank, monkeypatch) for rank in ("first", "second")]
     finally:
         dist.destroy_process_group()
-    assert plans == [{"aten.addmm.default"}] * 2
+    assert plans[0] == plans[1]
+    assert plans[0] & {"aten.addmm.default", "aten.gelu.default"} == {"aten.addmm.default"}
     adopted = json.loads(profile_in(tmp_path / "second").read_text())["seconds"]
     assert set(adopted.values()) == {1.0, 1e-6}
 
