@@ -35,6 +35,7 @@ class Target(NamedTuple):
     compile: Callable[[Plan, Graphs, Finish, range], Executable]
     is_exact: bool  # whether its peak is always the simulated one
     is_cached: bool = False  # whether its front end takes a `cache_key`
+    in_order: staged.FrontEnd | None = None  # which keeps the ops' order, if `front_end` does not
 
     def compile_unpartitioned(
         self, gm: fx.GraphModule, inputs: Sequence[Any], sites: Sequence[Site]
@@ -43,7 +44,7 @@ class Target(NamedTuple):
         if not any(site.is_backward for site in sites):
             return self.front_end(gm, inputs)
         rewrite = functools.partial(recompute_regions, sites=sites)
-        return staged.compile_rewritten(self.front_end, gm, inputs, rewrite)
+        return staged.compile_rewritten(self.in_order or self.front_end, gm, inputs, rewrite)
 
 
 def compile_to_aten(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Executable:

@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import remat
-from tests.support import MUST_RECOMPUTE, Block, Stack, always, peak_bytes
+from tests.support import MUST_RECOMPUTE, Block, Stack, always, both_compilers, peak_bytes
 
 
 def compiled(function, **options):
@@ -22,7 +22,8 @@ def seeded(function, *args):
     return function(*args)
 
 
-def test_compiled_autograd_runs_a_hook_on_an_activation_that_is_recomputed():
+@both_compilers
+def test_compiled_autograd_runs_a_hook_on_an_activation_that_is_recomputed(compiler):
     block, x = Block(8), torch.randn(256, 8, requires_grad=True)
 
     def loss(x):
@@ -32,7 +33,7 @@ def test_compiled_autograd_runs_a_hook_on_an_activation_that_is_recomputed():
 
     (expected,) = torch.autograd.grad(loss(x), x)
     with compiled_autograd._enable(torch.compile(backend="aot_eager")):
-        compiled(loss, policy=always(MUST_RECOMPUTE))(x).backward()
+        compiled(loss, policy=always(MUST_RECOMPUTE), compiler=compiler)(x).backward()
     torch.testing.assert_close(x.grad, expected)
 
 
@@ -82,6 +83,20 @@ def test_regions_are_recomputed_by_each_backward_that_is_traced_with_them():
     ours = compiled(lambda: halves(remat.checkpoint))
     torch.testing.assert_close(seeded(ours), seeded(halves, plainly))
     assert peak_bytes(ours) < 0.6 * peak_bytes(lambda: halves(plainly))
+
+
+@torch._dynamo.config.patch(trace_autograd_ops=True)
+def test_inductor_keeps_each_recomputation_beside_its_traced_backward():
+    model, x = Stack(depth=8), torch.randn(1024, 16)
+
+    def gradients(h):
+        for block in model.blocks:
+            h = remat.checkpoint(block, h)
+        return torch.autograd.grad(h.square().mean(), list(model.parameters()))
+
+    ours = compiled(gradients, compiler="inductor")
+    torch.testing.assert_close(ours(x), gradients(x))
+    assert peak_bytes(lambda: ours(x)) <= peak_bytes(lambda: gradients(x))
 
 
 def test_two_branches_of_regions_peak_no_higher_than_they_do_eagerly():

@@ -36,13 +36,16 @@ def front_end(
     partition_fn: Any = None,
     compile_pass: Callable[..., Any] = compile_fx_inner,
     cache_key: str = "remat",
+    compiles_backward: bool = True,
 ) -> Callable[..., Any]:
     """Runs AOTAutograd as Inductor does, with `compile_pass` for each graph that comes of it."""
     if all(value.device.type == "cpu" for value in inputs if isinstance(value, torch.Tensor)):
         _require_cpp_compiler()
     patches = {"custom_partitioner_fn": _Partitioner(partition_fn or default_partition, cache_key)}
     # Backward has to be audited before forward runs. What it may overwrite is set by `donating`.
-    with functorch_config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+    with functorch_config.patch(
+        force_non_lazy_backward_lowering=compiles_backward, donated_buffer=False
+    ):
         compiled: Any = compile_fx(gm, inputs, compile_pass, patches)
     return dynamo.with_random_inputs_as_traced(gm, compiled)
 

@@ -26,6 +26,7 @@ _MARKER = "# remat footprint: "
 _SETTINGS = {
     "custom_partitioner_fn": None,  # graphs that come out equal share a cache entry
     "reorder_for_peak_memory": False,
+    "reorder_for_locality": False,
     "graph_partition": False,
     # These two allocate where the wrapper does not show it: in pools, and in a matmul's own function.
     "memory_planning": False,

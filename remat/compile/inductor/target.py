@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from remat._torch import aot, inductor, settings, staged, tree_leaves
+from remat._torch import aot, backward, inductor, settings, staged, tree_leaves
 from remat.chunking.loop import INTERPRETED
 from remat.compile.inductor.audit import LiveIns, MemoryProfile, distinct_bytes
 from remat.compile.inductor.kernels import fix_layout, kind, scratch
@@ -19,6 +19,8 @@ from remat.compile.inductor.steered import compile_steered, keep_saved_layouts
 from remat.compile.planner import Plan
 from remat.compile.target import Executable, Finish, Graphs, Target
 from remat.cost.scratch import SCRATCH_KEY
+from remat.device.memory import main_device
+from remat.device.model import model_of
 from remat.graph import nodes
 from remat.passes import offload
 from remat.passes.lower import gradient_copy_bytes
@@ -43,18 +45,34 @@ def compile_plan(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Ex
     # A new key never hits AOTAutograd's cache, which would skip the audit. Only the record has it.
     passes, key = _Passes(plan, peaks), uuid.uuid4().hex
     front_end = functools.partial(inductor.front_end, compile_pass=passes.compile, cache_key=key)
-    code = finish(front_end, graphs)
-    return Executable(passes.usage(), code if passes.usage().peak in peaks else None, key)
+    has_hooks = any(map(backward.is_hook_state, graphs[1].graph.nodes))
+    code = finish(functools.partial(front_end, compiles_backward=not has_hooks), graphs)
+    # A backward that calls hooks is compiled by compiled autograd, and so is only simulated.
+    usage = plan.solution.usage if has_hooks else passes.usage()
+    return Executable(usage, code if usage.peak in peaks else None, key)
 
 
 def _audit_only(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Executable:
-    forward, backward = map(aot.copy_module, graphs)
-    usage = compile_plan(plan, (forward, backward), finish, range(0)).usage
+    copies = aot.copy_module(graphs[0]), aot.copy_module(graphs[1])
+    usage = compile_plan(plan, copies, finish, range(0)).usage
     return Executable(usage, finish(staged.aten_front_end, graphs) if usage.peak in peaks else None)
 
 
+def _compile_in_order(gm: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    """Compiles a graph that has no plan. Left alone, Inductor would run all recomputations first."""
+    tensors = (tensor for node in gm.graph.nodes for tensor in nodes.tensors(node))
+    live_ins, widest = (
+        LiveIns(model_of(main_device(tensors))),
+        max(map(nodes.nbytes, gm.graph.nodes)),
+    )
+    return compile_steered(gm, inputs, live_ins, widest, lambda profile: True, "", **options)[0]
+
+
+_IN_ORDER = functools.partial(inductor.front_end, compile_pass=_compile_in_order)
 _INFO = TargetInfo("inductor", COMPILED, kind, scratch, fix_layout, audited_scratch)
-INDUCTOR = Target(_INFO, inductor.front_end, compile_plan, is_exact=False, is_cached=True)
+INDUCTOR = Target(
+    _INFO, inductor.front_end, compile_plan, is_exact=False, is_cached=True, in_order=_IN_ORDER
+)
 WITHOUT_KERNELS = Target(
     replace(
         _INFO, loop_op=INTERPRETED, audit_loop=functools.partial(audited_scratch, builds=False)
