@@ -24,13 +24,19 @@ PER_MODEL = {
     "loops": (budgets.loops, ["llama", "vit"]),
     "explain": (budgets.explain, list(ARCHITECTURES)),
 }
-PLANNER = {"optimality": planner.optimality, "scaling": planner.scaling}
+STANDALONE = {
+    "optimality": planner.optimality,
+    "scaling": planner.scaling,
+    "depth": first_step.depth,
+    "shapes": first_step.changing_shapes,
+    "llama-8b": budgets.llama_8b,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
-        "benchmark", nargs="?", default="frontier", choices=[*PER_MODEL, *PLANNER, "gpu"]
+        "benchmark", nargs="?", default="frontier", choices=[*PER_MODEL, *STANDALONE, "gpu"]
     )
     parser.add_argument("--models", nargs="+", choices=WORKLOADS | ARCHITECTURES, metavar="MODEL")
     parser.add_argument("--rounds", type=int, default=15, help="timed steps of each contender")
@@ -54,8 +60,8 @@ def main():
 
     if args.benchmark == "gpu":
         sys.exit(gpu.run(args.out, args.rounds, args.minutes))
-    if args.benchmark in PLANNER:
-        write(PLANNER[args.benchmark]())
+    if args.benchmark in STANDALONE:
+        write(STANDALONE[args.benchmark]())
         return
     run, models = PER_MODEL[args.benchmark]
     results = {}

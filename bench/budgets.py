@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import remat
 from bench.architectures import build
 from bench.harness import MIB
+from remat.huggingface import compile_for_training
 
 SHARE = 0.7  # of the peak with no budget
 
@@ -39,6 +40,32 @@ def explain(name, rounds):
     peak = remat.explain(workload.model, kwargs=workload.inputs, device="cuda").peak_bytes
     print(f"{name:10}no budget {peak / MIB:8.1f} MiB")
     return {"no budget": peak}
+
+
+def llama_8b():
+    """Reads all that the card holds as an 8B Llama in bfloat16 accumulates two passes for each step."""
+    config = transformers.LlamaConfig(
+        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32,
+        num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=8192, use_cache=False,
+    )  # fmt: skip
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        ids = torch.zeros(1, 4096, dtype=torch.long)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    beside = 3 * sum(
+        weight.nbytes for weight in model.parameters()
+    )  # the weights, and Adam's state
+    compile_for_training(model, budget=67 * 2**30 - beside)
+    peaks = []
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(2):
+            model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        peaks.append(torch.cuda.max_memory_allocated())
+        print(f"{peaks[-1] / 2**30:.2f} GiB")
+    return peaks
 
 
 def _against_a_budget(name, label, prepare, batches):

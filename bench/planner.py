@@ -2,18 +2,12 @@
 
 import contextlib
 import statistics
-import tracemalloc
-from unittest import mock
+import time
 
 import remat
-from bench.harness import MIB, Step, progress, seconds
-from bench.workloads import neox
-from remat import remat_backend
-from remat.budget import Share
-from remat.compile import driver
-from remat.compile.partitioner import plan_unaudited
-from remat.compile.planner import Planner
-from remat.plan.search import fastest, fitting, smallest
+from bench.harness import progress
+from bench.workloads import neox, rnn
+from remat.plan.search import fastest, smallest
 from remat.plan.simulate import check
 from tests.plan.problems import random_step
 
@@ -46,31 +40,31 @@ def optimality():
     return rows
 
 
-class _PlannedError(remat.RematError):
-    """Ends a compile once its plan is made."""
-
-
 def scaling():
-    """Language models of about 2,000 and 20,000 nodes, planned for Inductor but not compiled."""
-    rows = []
-
-    def plan_only(joint, target):
-        nodes = len(joint.graph.nodes)
-        plan = plan_unaudited(Planner(joint, target), Share(0.3))
-        tracemalloc.start()
-        fitting(plan.problem, plan.budget, 0, rough=True)
-        memory = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        print(f"{nodes} nodes: {plan.seconds:.1f} s at 30%, {memory / MIB:.1f} MiB of search state")
-        least = seconds(lambda: smallest(plan.problem))
-        print(f"{nodes} nodes: {least:.1f} s of search at min")
-        rows.append({"nodes": nodes, "seconds": plan.seconds, "min": least, "bytes": memory})
-        raise _PlannedError
-
-    for layers in progress((9, 92), "tracing"):
-        with (
-            mock.patch.object(driver, "Planner", plan_only),
-            contextlib.suppress(_PlannedError),
-        ):
-            Step(neox(layers, width=48), remat_backend())()
+    """Graphs of about 20,000 nodes, planned for Inductor but not compiled. Tracing is not counted."""
+    blocks, unrolled, rows = neox(92, width=48), rnn(1100), {}
+    cases = [("repeated", blocks, budget, False) for budget in (0.3, "min")]
+    cases += [("unrepeated", unrolled, budget, False) for budget in (0.3, "min")]
+    cases += [("unrepeated, slicing", unrolled, 0.3, True)]
+    for label, workload, budget, slicing in progress(cases, "planning"):
+        rows[f"{label}, {budget}"] = taken = _seconds_to_plan(workload, budget, slicing)
+        print(f"{label}, {budget}: {taken:.1f} s")
     return rows
+
+
+class _PlannedError(remat.RematError):
+    """Ends `explain` once its plan is made."""
+
+
+def _seconds_to_plan(workload, budget, slicing):
+    started = {}
+
+    def note(stage):
+        started[stage] = time.perf_counter()
+        if stage == "trying other budgets":
+            raise _PlannedError
+
+    with contextlib.suppress(_PlannedError):
+        options = {"budget": budget, "slicing": slicing, "progress": note}
+        remat.explain(workload.model, kwargs=workload.inputs, **options)
+    return started["trying other budgets"] - started["planning"]

@@ -37,6 +37,15 @@ def neox(layers=6, width=192):
     return Workload(hf.GPTNeoXForCausalLM(config), _tokens(4, 384))
 
 
+def llama(layers):
+    """A language model that is so narrow that compiling is nearly all of its first steps."""
+    config = hf.LlamaConfig(
+        vocab_size=1024, hidden_size=64, intermediate_size=176, num_hidden_layers=layers,
+        num_attention_heads=4, num_key_value_heads=2, use_cache=False,
+    )  # fmt: skip
+    return Workload(hf.LlamaForCausalLM(config), _tokens(4, 128))
+
+
 def dinov2():
     """A vision transformer with a gated MLP and layer scales."""
     config = hf.Dinov2Config(
@@ -83,6 +92,23 @@ class _Wide(torch.nn.Module):
 def wide():
     """Frozen wide layers, as in LoRA: matmuls that are dear for the size of their results."""
     return Workload(_Wide(), {"x": torch.randn(2048, 1024)})
+
+
+class _Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recur, self.gate = (torch.nn.Parameter(torch.randn(64, 64) / 8) for _ in range(2))
+
+    def forward(self, xs):
+        h = xs[0]
+        for x in xs:
+            h = (h @ self.recur + x).tanh() * (x @ self.gate).sigmoid()
+        return hf.modeling_outputs.CausalLMOutput(loss=h.square().mean())
+
+
+def rnn(steps):
+    """A loop that Dynamo unrolls, with no module in it, and so with no blocks to split at."""
+    return Workload(_Recurrent(), {"xs": torch.randn(steps, 256, 64)})
 
 
 WORKLOADS = {build.__name__: build for build in (neox, dinov2, convnext, t5, resnet, wide)}

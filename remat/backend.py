@@ -11,15 +11,18 @@ import torch
 from torch import fx, nn
 
 from remat import pickling
-from remat._torch import dynamo, settings
+from remat._torch import aot, dynamo, is_plain_fake, settings
 from remat._torch.calls import watch_compiled_calls
+from remat._torch.snapshot import CompileSnapshot
 from remat.budget import Budget
 from remat.capture.annotate import Annotator
 from remat.capture.remap import FqnRemap, FqnRemaps
 from remat.compile.driver import CompiledPlan, Source
 from remat.compile.options import Options
 from remat.device.memory import main_device
+from remat.device.model import model_of
 from remat.errors import AnswerTypeError, BudgetWarning, RematError
+from remat.graph.annotations import Site
 from remat.policy.answers import Policy
 from remat.policy.fqn import calling_modules
 from remat.report.records import EagerReport, GraphReport, StepReport
@@ -27,7 +30,12 @@ from remat.report.report import Report
 from remat.runtime.captured import CapturedGraph
 from remat.runtime.controller import StepController
 from remat.runtime.coverage import Coverage
+from remat.runtime.footprint import weights_among
+from remat.runtime.layouts import Layouts
 from remat.runtime.resolver import BudgetResolver
+from remat.runtime.sole_graph import plan_first_step
+from remat.runtime.split import Gradients
+from remat.runtime.unbudgeted import Unbudgeted
 from remat.runtime.unplanned import UnplannedGraph
 
 _NO_CUDA_GRAPHS = (
@@ -51,7 +59,7 @@ class Backend:
     ) -> None:
         self._policy, self._budget, self._model, self.options = policy, budget, model, options
         self._controller: StepController | None = None  # made with the first graph, under a budget
-        self._unbudgeted: dict[tuple[CompiledPlan, FqnRemap], None] = {}
+        self._unbudgeted = Unbudgeted()
         self._coverage = Coverage(has_budget=budget is not None)
         self._declared_steps = 0  # that are open
         watch_compiled_calls()
@@ -115,7 +123,7 @@ class Backend:
         return "\n".join(numbered if len(texts) > 1 else texts)
 
     def _plans(self) -> tuple[list[tuple[CompiledPlan, FqnRemap]], StepReport | None]:
-        return self._controller.plans() if self._controller else (list(self._unbudgeted), None)
+        return self._controller.plans() if self._controller else (self._unbudgeted.plans(), None)
 
     def _compile(
         self, gm: fx.GraphModule, inputs: Sequence[Any], chosen: Collection[str]
@@ -125,16 +133,26 @@ class Backend:
         sites = annotator.sites(FqnRemap()) if annotator.may_need_gradients else []
         if sites:
             with settings.applied(self._settings_for_the_budget(gm, chosen)):
-                if (source := Source(gm, inputs, self.options)).has_backward():
+                graph = self._capture(gm, inputs, sites)
+                gradients = Gradients.of(weights_among(inputs), model_of(graph.whole.device))
+                if graph.first(gradients) or graph.whole.source.differentiated is not None:
                     self._coverage.has_a_graph = True
-                    graph = CapturedGraph.of(gm, inputs, source, sites)
-                    self._compile_first_plan(graph, inputs)
+                    self._compile_first_plan(graph, inputs, gradients)
                     return self._dispatcher(graph, annotator, inputs)
         if self._budget is None:
             return self.options.target().compile_unpartitioned(gm, inputs, sites)
         unplanned = UnplannedGraph(gm, inputs)  # before the compiler changes the graph
         compiled = self.options.target().compile_unpartitioned(gm, inputs, sites)
         return self._counted(unplanned, compiled)
+
+    def _capture(self, gm: fx.GraphModule, inputs: Sequence[Any], sites: list[Site]) -> Layouts:
+        snapshot = CompileSnapshot(inputs)
+        # DDP hands over parts of a graph that it has split already, with fake inputs. A CUDA graph is
+        # recorded for one set of weights, so blocks cannot share one.
+        is_part = any(map(is_plain_fake, inputs))
+        stays_whole = is_part or snapshot.awaited or settings.uses_cuda_graphs()
+        whole = CapturedGraph.of(gm, inputs, Source(gm, inputs, self.options, snapshot), sites)
+        return Layouts(whole, None if stays_whole else aot.copy_module(gm))
 
     def _counted(self, graph: UnplannedGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a graph that has no plan, so that its memory counts against the budget."""
@@ -163,44 +181,50 @@ class Backend:
             warnings.warn(_AUTOTUNING, BudgetWarning, stacklevel=1)
         return settings.for_a_budget_on_a_gpu(chosen)
 
-    def _compile_first_plan(self, graph: CapturedGraph, inputs: Sequence[Any]) -> None:
+    def _compile_first_plan(
+        self, graph: Layouts, inputs: Sequence[Any], gradients: Gradients
+    ) -> None:
+        """Compiles what a new graph's first call is likely to need, while Dynamo watches."""
+        device = graph.whole.device
         if self._budget is None:
-            self._unbudgeted[graph.fastest, FqnRemap()] = None
+            self._unbudgeted.code_for(graph, FqnRemap(), inputs)
             return
         if self._controller is None:
             weights = (value for value in inputs if isinstance(value, nn.Parameter))
-            budget = BudgetResolver(self._budget, graph.device, weights)
-            self._controller = StepController(budget, graph.device, self._coverage)
+            budget = BudgetResolver(self._budget, device, weights)
+            self._controller = StepController(budget, device, self._coverage)
             if self._declared_steps:
                 self._controller.begin_declared_step()
-        plan_cache = self._controller.plan_cache_for(graph)
-        carried = self._controller.carried_by(inputs)
-        plan_cache.compile_first_plan(graph, carried, lambda: dynamo.times_attached(self) <= 1)
+        plan_cache, graph = self._controller.next_call(graph, inputs)
+        if plan_cache.is_whole_step(graph, gradients) and (
+            step_plan := plan_first_step(graph, self._controller.budget, gradients.carried)
+        ):
+            plan_cache.keep(step_plan, graph.whole.shapes.traced)
+        else:
+            plan_cache.compile_lean(graph, inputs, lambda: dynamo.times_attached(self) <= 1)
 
     def _dispatcher(
-        self, traced: CapturedGraph, annotator: Annotator, inputs: Sequence[Any]
+        self, traced: Layouts, annotator: Annotator, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
         """Returns what Dynamo calls in place of the graph. It picks the plan for each call."""
-        first = traced.source.snapshot.first
-        assert first is not None
         if self._model is None and self._controller is None:
-            return first
+            return self._unbudgeted.code_for(traced, FqnRemap(), inputs)
+        first = traced.whole.source.snapshot.first
         remaps = None if self._model is None else FqnRemaps(self._model, inputs)
         graphs = {FqnRemap(): traced}
 
         def run(*args: Any) -> Any:
-            if dynamo.is_compiling():
+            if first and dynamo.is_compiling():
                 return first(*args)
             remap = remaps.of(args) if remaps else FqnRemap()
             if remap not in graphs:
                 # Blocks that share Dynamo's graph share its plans too, if the policy treats them alike.
                 sites = annotator.sites(remap)
-                alike = (graph for graph in graphs.values() if graph.sites == sites)
+                alike = (graph for graph in graphs.values() if graph.whole.sites == sites)
                 graphs[remap] = next(alike, None) or traced.with_annotations(sites)
             if self._controller:
                 return self._controller.call(graphs[remap], remap, args)
-            self._unbudgeted[graphs[remap].fastest, remap] = None
-            return graphs[remap].fastest.run(*args)
+            return self._unbudgeted.code_for(graphs[remap], remap, args)(*args)
 
         return torch.compiler.disable(run)
 

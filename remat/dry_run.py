@@ -4,33 +4,35 @@ import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
 
-from remat._torch import absent_gpu, aot, dynamo, settings, staged, tree_leaves, tree_map_only
+from remat._torch import absent_gpu, aot, dynamo, settings, tree_leaves, tree_map_only
+from remat._torch.snapshot import CompileSnapshot
 from remat.budget import Budget, Fit
 from remat.capture.annotate import Annotator
 from remat.capture.remap import FqnRemap
-from remat.compile.describe import describe
-from remat.compile.driver import joint_graph
-from remat.compile.options import Options
-from remat.compile.partitioner import plan_unaudited
-from remat.compile.planner import Planner
-from remat.cost import scratch
-from remat.device import model as device_model
+from remat.compile.driver import Source
+from remat.compile.options import Options, Simulating
 from remat.errors import AnswerTypeError, RematError
 from remat.ops import Trait, ops_with
-from remat.plan.solve import curve
 from remat.policy.answers import Policy
-from remat.report.records import GraphReport, Outlook, Point
+from remat.report.records import Outlook
 from remat.report.report import Report
+from remat.runtime.captured import CapturedGraph
+from remat.runtime.forecast import Forecast, forecast, gradients_of
+from remat.runtime.layouts import Layouts
 from remat.runtime.optimizers import STATES_PER_WEIGHT
 from remat.runtime.resolver import BudgetResolver
+from remat.runtime.split import Gradients
 
-Findings: TypeAlias = tuple[GraphReport, tuple[Point, ...]]
-"""The plan that was asked for, and the curve of the others."""
+_ACCUMULATES = "the weights have gradients, so this is a later pass of a step that accumulates."
+_HOOKED = (
+    "the weights have hooks, which are taken to apply and clear each gradient. Their own temporaries "
+    "are not in the peak."
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class ExplainOptions:
     device: torch.device
     optimizer: str
     progress: Callable[[str], None]
+    gradients: Gradients = Gradients()  # noqa: RUF009
 
     @property
     def device_is_absent(self) -> bool:
@@ -72,10 +75,12 @@ def explain(
             raise ValueError('budget="fit" needs the device itself. Pass a size such as "6GiB".')
         limit = BudgetResolver(question.budget, question.device, model.parameters())
         question = replace(question, budget=limit.resolve(_trained_bytes(model)))
-    device, notes = question.device, []
+    question = replace(question, gradients=(gradients := gradients_of(model)))
+    device, notes = question.device, [_ACCUMULATES] * bool(gradients.carried)
+    notes += [_HOOKED] * gradients.are_hooked
     tracing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     if question.device_is_absent:
-        device, notes = torch.device("cpu"), [_note_on_absent(device)]
+        device, notes = torch.device("cpu"), [_note_on_absent(device), *notes]
         tracing = absent_gpu.tracing_as_on_cuda(ops_with(Trait.FLOAT32_ON_GPU))
     twin, args, kwargs = _faked((model, tuple(args), dict(kwargs)), device)
     twin.register_forward_hook(_tensors_only)
@@ -83,14 +88,14 @@ def explain(
     question.progress("tracing the model")
     with tracing, settings.applied(settings.for_a_budget_on_a_gpu(chosen=())):
         try:
-            graph, points = _traced(twin, args, kwargs, question)
+            found = _traced(twin, args, kwargs, question)
         except dynamo.TorchDynamoException as broken:
             question.progress("tracing it again, across its graph breaks")
-            graph, points = _traced(_exported(twin, args, kwargs, broken), args, kwargs, question)
+            found = _traced(_exported(twin, args, kwargs, broken), args, kwargs, question)
             notes.append("the model has graph breaks, and is planned here as if it had none.")
     weights, states = held_before(model, question.optimizer)
-    outlook = Outlook(str(question.device), weights, states, points, tuple(notes))
-    return Report((graph,), outlook=outlook)
+    outlook = Outlook(str(question.device), weights, states, found.curve, tuple(notes))
+    return Report((found.graph,), found.step, outlook=outlook)
 
 
 def _note_on_absent(device: torch.device) -> str:
@@ -135,8 +140,8 @@ def _exported(model: nn.Module, args: Any, kwargs: Any, broken: Exception) -> nn
         ) from broken
 
 
-def _traced(model: nn.Module, args: Any, kwargs: Any, question: ExplainOptions) -> Findings:
-    found: list[Findings] = []
+def _traced(model: nn.Module, args: Any, kwargs: Any, question: ExplainOptions) -> Forecast:
+    found: list[Forecast] = []
 
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., NoReturn]:
         try:
@@ -159,22 +164,19 @@ def _traced(model: nn.Module, args: Any, kwargs: Any, question: ExplainOptions) 
 
 def _plan(
     gm: fx.GraphModule, inputs: Sequence[Any], model: nn.Module, question: ExplainOptions
-) -> Findings | None:
-    """Takes a graph through the driver's stages as far as `solve`, with no kernel run or audited."""
-    target, is_absent = question.options.target(), question.device_is_absent
-    annotator = Annotator(gm, inputs, question.policy, model, draws_as_eager=target.is_exact)
+) -> Forecast | None:
+    """Takes a graph through the driver's stages, with no kernel run or audited."""
+    is_absent, draws_as_eager = question.device_is_absent, question.options.compiler == "aten"
+    annotator = Annotator(gm, inputs, question.policy, model, draws_as_eager=draws_as_eager)
     with absent_gpu.with_overrides() if is_absent else contextlib.nullcontext():
         sites = annotator.sites(FqnRemap())
-    question.progress("tracing backward")
-    trace = staged.trace(target.front_end, gm, inputs) if annotator.may_need_gradients else None
-    if trace is None:
+    if not annotator.may_need_gradients:
         return None
-    question.progress("planning")
-    model_of = device_model.absent_gpu if is_absent else device_model.model_of
-    info = replace(target.info, scratch=scratch.rough_bytes, audit_loop=None, model_of=model_of)
-    planner = Planner(joint_graph(trace, sites), info)
+    question.progress("tracing backward")
+    options = Simulating(**vars(question.options), device_is_absent=is_absent)
+    source = Source(gm, inputs, options, CompileSnapshot(inputs))
+    graph = Layouts(CapturedGraph.of(gm, inputs, source, sites), aot.copy_module(gm))
+    if not graph.first(question.gradients) and source.differentiated is None:
+        return None
     assert not isinstance(question.budget, Fit)
-    plan = plan_unaudited(planner, question.budget)
-    question.progress("trying other budgets")
-    solutions = curve(planner.candidates, plan.solution)
-    return describe(plan), tuple(Point(s.peak, s.added_cost / plan.whole.cost) for s in solutions)
+    return forecast(graph, question.budget, question.gradients, question.progress)

@@ -184,6 +184,9 @@ _ROWS = {
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits""": OpInfo(
         _T.LOSS
     ),
+    # remat's own, which add to a weight's `.grad`.
+    "remat::addmm_to_grad": OpInfo(_T.MATMUL),
+    "remat::add_to_grad remat::add_rows_to_grad": OpInfo(),
     # Inductor's random numbers, and control flow.
     "prims::inductor_seeds prims::inductor_seed prims::inductor_rand_eager_offsets": OpInfo(
         _T.SEEDS

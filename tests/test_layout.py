@@ -16,8 +16,8 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     *("errors", "versions", "log", "pickling", "budget", "cache_files", "plan", "_torch", "ops"),
     *("device", "policy", "policies", "offload", "report", "eager", "strategies"),
-    *("graph", "cost", "passes", "chunking", "capture", "compile", "runtime", "backend", "dry_run"),
-    *("api", "registered", "entry_point", "huggingface", "testing", "cli"),
+    *("graph", "cost", "passes", "chunking", "capture", "splitting", "compile", "runtime"),
+    *("backend", "dry_run", "api", "registered", "entry_point", "huggingface", "testing", "cli"),
 ]
 
 

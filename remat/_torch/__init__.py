@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
@@ -39,6 +39,15 @@ def inner_tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
                 yield value
         elif is_traceable_wrapper_subclass(value):
             yield from inner_tensors(getattr(value, name) for name in value.__tensor_flatten__()[0])
+
+
+def is_plain_fake(value: object) -> TypeGuard[torch.Tensor]:
+    """Returns whether a traced value stands for an ordinary strided tensor."""
+    if not isinstance(value, torch._subclasses.FakeTensor):
+        return False
+    return value.layout is torch.strided and not (
+        value.is_nested or value.is_conj() or value.is_neg()
+    )
 
 
 def is_distributed() -> bool:

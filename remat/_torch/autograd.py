@@ -29,16 +29,19 @@ MODULE_TABLES = (
 children_of = operator.attrgetter("_modules")
 backward_id = torch._C._current_graph_task_id
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+current_node = torch._C._current_autograd_node
 next_node_number = torch._C._autograd._get_sequence_nr
 exec_group = torch._C._get_graph_exec_group
+_will_run = torch._C._will_engine_execute_node
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def backward_roots(thread: int) -> list[Any]:
-    """Returns the nodes that the running backward started from, if this thread or `thread` called it.
+def running_backward(thread: int) -> tuple[list[Any], list[torch.Tensor]]:
+    """Returns the nodes that the running backward started from, and the tensors that it returns
+    gradients for, as `autograd.grad` does. It has to have been called by this thread or by `thread`.
 
     The engine cannot say, once it has begun. It calls hooks in a thread of its own for each device.
     """
@@ -46,9 +49,13 @@ def backward_roots(thread: int) -> list[Any]:
         while frame is not None and frame.f_code is not _RUN_BACKWARD:
             frame = frame.f_back
         if frame is not None:
-            roots = frame.f_locals["t_outputs"]
-            return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    return []
+            given = frame.f_locals
+            roots = [
+                r.grad_fn if isinstance(r, torch.Tensor) else r.node for r in given["t_outputs"]
+            ]
+            wanted = () if given["kwargs"].get("accumulate_grad", True) else given["args"][3]
+            return roots, [each for each in wanted if isinstance(each, torch.Tensor)]
+    return [], []
 
 
 def node_number(node: Any) -> int:
@@ -59,9 +66,53 @@ def is_compiled_node(node: Any) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
 
 
+def compiled_node_behind(values: Iterable[object], first: int) -> Any:
+    """Returns the compiled graph's node that made these, among the nodes from number `first` on."""
+    pending = [value.grad_fn for value in values if isinstance(value, torch.Tensor)]
+    while pending:
+        if (node := pending.pop()) is None or is_leaf(node) or node_number(node) < first:
+            continue
+        if is_compiled_node(node):
+            return node
+        pending += [parent for parent, _ in node.next_functions]
+    return None
+
+
 def is_leaf(node: Any) -> bool:
     """Returns whether the node stores the gradient of a weight or an input."""
     return type(node) is _ACCUMULATE_GRAD
+
+
+def post_accumulate_hooks(weight: torch.Tensor) -> dict[int, Any]:
+    return weight._post_accumulate_grad_hooks or {}
+
+
+def has_optimizer_hook(weight: torch.Tensor) -> bool:
+    """Returns whether a hook, such as an optimizer in backward, runs once this has its gradient."""
+    return bool(post_accumulate_hooks(weight)) or hasattr(weight, "_in_backward_optimizers")
+
+
+def has_gradient_hook(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks) or has_optimizer_hook(weight)
+
+
+def is_passed_by(accumulator: Any) -> bool:
+    """Returns whether the running backward has no use for this leaf's gradient."""
+    with contextlib.suppress(RuntimeError):  # `autograd.grad` returns it
+        return not _will_run(accumulator)
+    return False
+
+
+def will_run_unhooked(accumulator: Any) -> bool:
+    """Returns whether the running backward stores this leaf's gradient, with no Python hook there."""
+    try:
+        if not _will_run(accumulator):
+            return False
+    except RuntimeError:  # `autograd.grad` returns it
+        return False
+    # Nothing lists a node's hooks, but a new one joins the table of the others.
+    with accumulator.register_prehook(id) as before, accumulator.register_hook(id) as after:
+        return len(before.hooks_dict_ref()) == len(after.hooks_dict_ref()) == 1
 
 
 def is_unshared(tensor: torch.Tensor) -> bool:

@@ -5,7 +5,7 @@ import gc
 import io
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 from unittest import mock
@@ -22,7 +22,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from remat._torch import ambient, tree_leaves
+from remat._torch import ambient, is_traceable_wrapper_subclass, tree_leaves
 from remat._torch.aot import SYMBOLIC, size_hint
 
 
@@ -91,6 +91,27 @@ def example_tensors(gm: fx.GraphModule) -> list[torch.Tensor]:
 def example_of(node: fx.Node) -> Any:
     """Returns the fake value that Dynamo traced a node with, if it has one."""
     return node.meta.get("example_value")
+
+
+def set_example(node: fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    """Returns the fake tensors among a node's results."""
+    if isinstance(value := example_of(node), torch.Tensor):
+        return [value]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def plain_parts(tensors: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """Yields these fake tensors, with the parts of each wrapper, such as a DTensor, in its place."""
+    for tensor in tensors:
+        if is_traceable_wrapper_subclass(tensor):
+            parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            yield from plain_parts(filter(torch.is_tensor, parts))
+        else:
+            yield tensor
 
 
 def run_on_fakes(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:

@@ -17,9 +17,15 @@ from remat._torch import aot, dynamo, inner_tensors, is_traceable_wrapper_subcla
 def of_inputs(gm: fx.GraphModule, inputs: Sequence[Any]) -> object:
     """Describes the inputs as given and as traced, and which of them share memory."""
     traced = map(dynamo.example_of, gm.graph.find_nodes(op="placeholder"))
+    return of_values(inputs), list(map(_described, traced))
+
+
+def of_values(values: Sequence[Any]) -> object:
+    """Describes some real or fake values, and which of them share memory."""
     numbers: dict[int | None, int] = {}
-    sharing = [numbers.setdefault(storage_id(t), len(numbers)) for t in inner_tensors(inputs)]
-    return [_described(value) for value in (*inputs, *traced)], sharing
+    tensors = dynamo.plain_parts(filter(torch.is_tensor, values))
+    sharing = [numbers.setdefault(storage_id(tensor), len(numbers)) for tensor in tensors]
+    return list(map(_described, values)), sharing
 
 
 def of_constants(gm: fx.GraphModule) -> object:
@@ -46,6 +52,15 @@ def input_position(node: fx.Node) -> int | None:
     while hasattr(description, "base"):
         description = description.base  # type: ignore[union-attr]
     return description.idx if isinstance(description, PlainAOTInput) else None
+
+
+def differentiated_inputs(joint: fx.Graph) -> tuple[int, ...]:
+    """Returns the positions of the inputs of Dynamo's graph that a joint graph gives gradients for."""
+    primals = [n for n in joint.find_nodes(op="placeholder") if not aot.is_backward_input(n)]
+    results: Any = joint.output_node().args[0]
+    pairs = zip(reversed(primals), reversed(results), strict=False)
+    positions = (input_position(primal) for primal, gradient in pairs if gradient is not None)
+    return tuple(sorted({position for position in positions if position is not None}))
 
 
 def _described(value: Any) -> object:

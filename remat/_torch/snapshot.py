@@ -1,6 +1,7 @@
 """Lets one of Dynamo's graphs be compiled again, after Dynamo has finished with it."""
 
 import contextlib
+import copy
 import types
 import warnings
 import weakref
@@ -40,8 +41,22 @@ class CompileSnapshot:
         self._settings = list(map(_settings_of, _CONFIGS))
         devices = (value.device for value in inputs if isinstance(value, torch.Tensor))
         self._ambient = ambient.StateSnapshot(ambient.settings(devices))
+        self._whole = self  # whose graph Dynamo compiled, if this is of a piece
         self._checked_by_dynamo: int | None = None  # how many of the guards on sizes
         self.first: Callable[..., Any] | None = None  # the code that Dynamo's own compile made
+
+    def of_piece(self, inputs: Sequence[Any]) -> "CompileSnapshot":
+        """Returns the same surroundings for a piece of the graph, which has these fake inputs."""
+        piece = copy.copy(self)
+        piece.inputs, piece.first = list(inputs), None
+        return piece
+
+    def fake_like(self, traced: torch.Tensor) -> torch.Tensor:
+        """Returns a fake input with the layout of one of the graph's values."""
+        with self._mode:
+            like: dict[str, Any] = {"dtype": traced.dtype, "device": traced.device}
+            fake = torch.empty_strided(traced.shape, traced.stride(), **like)
+        return fake.requires_grad_(traced.requires_grad)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -59,20 +74,20 @@ class CompileSnapshot:
             with utils.get_metrics_context(), utils.dynamo_timed("remat"):
                 return convert_frame.preserve_global_state(function)(*args, list(self.inputs))
 
-    def guarded(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps compiled code to check what it assumes of sizes, where Dynamo cannot do that."""
-        known = self._checked_by_dynamo
+    def guarded(self, compiled: Callable[..., Any], gm: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps code made from `gm` to check what it assumes of sizes, where Dynamo cannot do that."""
+        known = self._whole._checked_by_dynamo
         assumed = [] if known is None else [guard.expr for guard in self._env.guards[known:]]
 
         def run(*args: Any) -> Any:
-            if first and (unmet := self._unmet(assumed, args)):
+            if unmet := self._unmet(assumed, args):
                 warnings.warn(
-                    f"remat: a plan was compiled assuming {unmet}. The graph's first plan runs in "
+                    f"remat: a plan was compiled assuming {unmet}. More general code runs in "
                     "its place, and may not fit. Call torch.compiler.reset() to start afresh.",
                     BudgetWarning,
                     stacklevel=2,
                 )
-                return first(*args)
+                return (first or gm)(*args)
             return compiled(*args)
 
         first = self.first
@@ -91,8 +106,8 @@ class CompileSnapshot:
         return next((f"{each} with {sizes}" for each in unmet), None)
 
     def _restore(self, enter: Callable[[Any], object]) -> None:
-        if self._checked_by_dynamo is None:
-            self._checked_by_dynamo = len(self._env.guards)
+        if self._whole._checked_by_dynamo is None:
+            self._whole._checked_by_dynamo = len(self._env.guards)
         enter(convert_frame.compile_lock)
         for config, settings in zip(_CONFIGS, self._settings, strict=True):
             enter(config.patch({k: v for k, v in settings.items() if getattr(config, k) is not v}))

@@ -63,7 +63,7 @@ class Annotator:
         self._annotations: dict[fx.Node, Annotation] = {}
         for node in gm.graph.nodes:
             around = self._regions.get(node, ())
-            _tag(node, len(self._annotations))
+            tag(node, len(self._annotations))
             self._annotations[node] = Annotation(
                 module=self._paths.of_node(node),
                 source=source_line(node),
@@ -105,11 +105,12 @@ def _may_need_gradients(gm: fx.GraphModule) -> bool:
     return any(getattr(value, "requires_grad", False) for value in tree_leaves(list(made)))
 
 
-def _tag(node: fx.Node, site: int) -> None:
+def tag(node: fx.Node, site: int) -> None:
+    """Gives a node, and all that is inside it, the number of its site."""
     node.meta["custom"] = {**node.meta.get("custom", {}), SITE_KEY: site}
     for body in subgraphs(node):
         for inner in body.nodes:
-            _tag(inner, site)
+            tag(inner, site)
 
 
 class _PolicyInterpreter(fx.Interpreter):

@@ -13,6 +13,8 @@ from torch import fx
 from remat._torch import dynamo
 from remat.policy.answers import Policy
 
+NESTED_KEY = "remat_nested"  # on a node, to say which call of a `nested_compile_region` it was in
+
 _CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 _NESTED_COMPILE = torch.ops.higher_order.invoke_subgraph
 
@@ -52,6 +54,8 @@ def dissolve_regions(gm: fx.GraphModule) -> dict[fx.Node, tuple[Region, ...]]:
             region = Region(next(numbers), policy, depth, owner_type, folder)
             around, operands = (*around, region), node.args[1:]
         copies = _inline(gm, node, body, operands)
+        for copy in copies if node.target is _NESTED_COMPILE or NESTED_KEY in node.meta else ():
+            copy.meta[NESTED_KEY] = node.meta.get(NESTED_KEY, node.name)
         regions.update(dict.fromkeys(copies, around))
         pending += reversed(copies)
         if not attribute.users:

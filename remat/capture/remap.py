@@ -1,6 +1,6 @@
 """Finds where in the model a graph is being called, since blocks that are alike share one graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -17,6 +17,12 @@ class FqnRemap:
     """How the paths of this call differ from those of the call that was traced."""
 
     moves: tuple[tuple[str, str], ...] = ()  # from one prefix to another, longest first
+
+    @classmethod
+    def between(cls, pairs: Iterable[tuple[str, str]]) -> "FqnRemap":
+        """Returns the remap that takes the first path of each pair to the second."""
+        moves = {_move(old, new) for old, new in set(pairs) if new != old}
+        return cls(tuple(sorted(moves, key=lambda move: (-len(move[0]), move))))
 
     def path(self, traced: str) -> str:
         for old, new in self.moves:
@@ -42,8 +48,7 @@ class FqnRemaps:
                 self._known.clear()
             names = _names(self._model)
             pairs = zip(self._traced, map(names.get, identities), strict=True)
-            moves = {_move(old, new) for old, new in pairs if new is not None and new != old}
-            self._known[identities] = FqnRemap(tuple(sorted(moves, key=lambda m: (-len(m[0]), m))))
+            self._known[identities] = FqnRemap.between((a, b) for a, b in pairs if b is not None)
         return self._known[identities]
 
     def _identities(self, args: Sequence[Any]) -> tuple[int, ...]:

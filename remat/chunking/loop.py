@@ -10,7 +10,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
@@ -18,13 +18,18 @@ from torch import fx
 
 from remat._torch import OpOverload, aot, tree_map
 from remat.chunking.axis import FIRST, LAST, LENGTH, Axis, Shape
-from remat.errors import RematError
+from remat.passes.library import define
 
 Values: TypeAlias = Mapping[sympy.Symbol, Any]
 Body: TypeAlias = Callable[[Values, list[torch.Tensor]], Sequence[torch.Tensor]]
 """From the sizes of one slice and its operands, to what it contributes to each result."""
 
 HALF_PRECISION_BLOCKS = 8
+
+_NO_BATCHES = (
+    "this backward runs in slices, and so cannot take a batch of gradients, as from "
+    "is_grads_batched=True. Take them one at a time, or pass slicing=False."
+)
 
 
 @dataclass(frozen=True)
@@ -171,18 +176,8 @@ def define_loop_op(name: str, body_of: Callable[[Loop], Body]) -> OpOverload:
         return results
 
     schema = "(Tensor[] operands, SymInt[] sizes, str description, int longest) -> Tensor[]"
-    torch.library.define(f"remat::{name}", schema, tags=[torch.Tag.needs_exact_strides])
-    torch.library.impl(f"remat::{name}", "default", run)
-    torch.library.register_fake(f"remat::{name}", allocate)
-    torch.library.impl(f"remat::{name}", "Batched", _refuse_batches)
-    return getattr(torch.ops.remat, name).default
-
-
-def _refuse_batches(*args: Any) -> NoReturn:
-    raise RematError(
-        "this backward runs in slices, and so cannot take a batch of gradients, as from "
-        "is_grads_batched=True. Take them one at a time, or pass slicing=False."
-    )
+    layout = torch.Tag.needs_exact_strides
+    return define(run, schema, allocate, name=name, layout=layout, batch_error=_NO_BATCHES)
 
 
 def _run_slice(

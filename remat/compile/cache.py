@@ -20,7 +20,7 @@ from remat.device.memory import main_device
 from remat.device.model import model_of
 from remat.report.records import from_plain
 
-_VERSION = 5
+_VERSION = 6
 
 
 @dataclass(frozen=True)

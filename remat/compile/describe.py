@@ -1,7 +1,7 @@
 """Puts a plan in the user's terms."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -57,9 +57,14 @@ def describe(plan: Plan, *, is_least: bool = False) -> GraphReport:
 
 def _over_time(solution: Solution) -> tuple[int, ...]:
     ends = finishing_times(solution.problem, solution.schedule)
+    return over_time(ends, solution.simulation.memory)
+
+
+def over_time(ends: Sequence[float], memory: Sequence[int]) -> tuple[int, ...]:
+    """Returns the most that is held in each equal part of the time, given when each holding ends."""
     moments = [min(int(_MOMENTS * end / (ends[-1] or 1)), _MOMENTS - 1) for end in ends]
     most = [0] * _MOMENTS
-    for first, last, held in zip([0, *moments], moments, solution.simulation.memory, strict=False):
+    for first, last, held in zip([0, *moments], moments, memory, strict=False):
         most[first : last + 1] = [max(other, held) for other in most[first : last + 1]]
     return tuple(most)
 

@@ -13,11 +13,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import fx
 
-from remat._torch import aot, is_distributed, staged
+from remat._torch import aot, is_distributed, signature, staged
 from remat._torch.snapshot import CompileSnapshot
 from remat.budget import Bytes, Least, Share
 from remat.compile.advice import out_of_reach
@@ -26,15 +26,18 @@ from remat.compile.corrector import Corrector, Round
 from remat.compile.describe import describe
 from remat.compile.options import Options
 from remat.compile.planner import Plan, Planner
-from remat.compile.target import Graphs
+from remat.compile.target import Executable, Graphs
 from remat.graph.annotations import Site, propagate_annotations
 from remat.graph.joint import JointGraph
 from remat.graph.listing import listing
 from remat.log import log, stage
 from remat.passes.analyze import analyze
 from remat.passes.emit import emit
+from remat.passes.grad_ops import connected
 from remat.plan.objective import UNLIMITED, Fastest, MinPeak, MinSaved, Objective, PeakLimit, Usage
 from remat.report.records import GraphReport
+
+Code: TypeAlias = Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +49,9 @@ class CompiledPlan:
     report: GraphReport
     listing: str
     bounds: dict[str, int]  # by symbol
+    seconds: float  # that the graph takes with every op run once, by the cost model
     cache_key: str = ""
-    code: Callable[..., Any] | None = None  # None if its kernels were not built
+    code: Code | None = None  # None if its kernels were not built
 
     def run(self, *args: Any) -> Any:
         assert self.code is not None
@@ -57,8 +61,13 @@ class CompiledPlan:
 class Source:
     """One of Dynamo's graphs, with all that is needed to compile it at any later time."""
 
-    def __init__(self, gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
-        self.target, self.snapshot, self._gm = options.target(), CompileSnapshot(inputs), gm
+    def __init__(
+        self, gm: fx.GraphModule, inputs: Sequence[Any], options: Options, snapshot: CompileSnapshot
+    ) -> None:
+        self.target, self.snapshot, self._gm = options.target(), snapshot, gm
+        self._options = options
+        self._executables: dict[tuple[str, str], Executable] = {}  # by the code of their graphs
+        self._loaded: dict[str, Code | None] = {}  # by its cache key
         # Ranks agree on measured costs as they plan, so none may come with a plan from before.
         agrees = options.measure_costs and is_distributed()
         is_cached = self.target.is_cached and not agrees and staged.is_cacheable(gm)
@@ -71,31 +80,68 @@ class Source:
         with stage("trace"):
             return self.snapshot.call(staged.trace, self.target.front_end, self._gm)
 
-    def has_backward(self) -> bool:
-        return self.cache.remembered(bool, lambda: self.trace is not None)
+    @functools.cached_property
+    def differentiated(self) -> tuple[int, ...] | None:
+        """Returns the positions of the inputs that get gradients, or None if there is no backward."""
 
-    def finish(self, front_end: staged.FrontEnd, graphs: Graphs) -> Callable[..., Any]:
+        def traced() -> tuple[int, ...] | None:
+            return self.trace and signature.differentiated_inputs(self.trace.module.graph)
+
+        return self.cache.remembered(tuple[int, ...] | None, traced)
+
+    def of_piece(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> "Source":
+        return Source(gm, inputs, self._options, self.snapshot.of_piece(inputs))
+
+    def runnable(self, code: Code | None, in_place: tuple[int, ...]) -> Code | None:
+        """Wraps compiled code with what it needs at run time."""
+        if code is None:
+            return None
+        return self.snapshot.guarded(connected(code, in_place) if in_place else code, self._gm)
+
+    def compile(self, plan: Plan, graphs: Graphs, peaks: range) -> Executable:
+        """Compiles a plan's graphs. If those of another were the same, its code is only audited."""
+        known = self._executables.get(key := (graphs[0].code, graphs[1].code))
+        if known and known.usage_for:
+            if (usage := known.usage_for(plan)).peak not in peaks:
+                return Executable(usage, None)
+            if known.run:
+                return known._replace(usage=usage)
+        with stage(f"compile with {self.target.info.name}"):
+            self._executables[key] = self.target.compile(plan, graphs, self._finish, peaks)
+        return self._executables[key]
+
+    def _finish(self, front_end: staged.FrontEnd, graphs: Graphs) -> Code:
         assert self.trace is not None
         awaited = self.snapshot.awaited
         return self.snapshot.call(staged.finish, front_end, self._gm, self.trace, graphs, awaited)
 
-    def load(self, cache_key: str) -> Callable[..., Any] | None:
-        front_end = functools.partial(self.target.front_end, cache_key=cache_key)
-        return self.snapshot.call(staged.load, front_end, self._gm)
+    def load(self, cache_key: str) -> Code | None:
+        """Returns the code that an earlier process compiled. Several plans may share it."""
+        if cache_key not in self._loaded:
+            front_end = functools.partial(self.target.front_end, cache_key=cache_key)
+            with stage("load from the cache"):
+                self._loaded[cache_key] = self.snapshot.call(staged.load, front_end, self._gm)
+        return self._loaded[cache_key]
 
 
 class GraphUnit:
     """A graph's plans, for one set of the policy's answers and of bounds on its sizes.
 
-    It is a `Unit` to the step's solver. `labels` say which of the user's inputs has each size.
+    It is a `Unit` to the step's solver. `labels` say which of the user's inputs has each size, and
+    `in_place` which weights get their gradients added to their `.grad`.
     """
 
     def __init__(
-        self, source: Source, sites: list[Site], bounds: dict[str, int], labels: Mapping[str, str]
+        self,
+        source: Source,
+        sites: list[Site],
+        bounds: dict[str, int],
+        labels: Mapping[str, str],
+        in_place: tuple[int, ...] = (),
     ) -> None:
-        self._source, self._sites, self.bounds = source, sites, bounds
+        self._source, self._sites, self.bounds, self._in_place = source, sites, bounds, in_place
         self._labelled = {labels[name]: size for name, size in bounds.items() if name in labels}
-        self._cache = source.cache.under(sites, bounds)
+        self._cache = source.cache.under(sites, bounds, in_place)
         self.plans: dict[Objective, CompiledPlan] = {}
 
     def compile(self, objective: Objective, room: Usage | None = None) -> CompiledPlan:
@@ -158,7 +204,8 @@ class GraphUnit:
     @functools.cached_property
     def planner(self) -> Planner:
         assert self._source.trace is not None
-        return Planner(joint_graph(self._source.trace, self._sites), self._source.target.info)
+        target = replace(self._source.target.info, in_place=self._in_place)
+        return Planner(joint_graph(self._source.trace, self._sites), target)
 
     def _run_round(self, round_: Round) -> CompiledPlan:
         """Runs one round: from an objective to audited code."""
@@ -168,23 +215,22 @@ class GraphUnit:
             graphs = emit(plan.lowered, plan.solution)
             draft = self._described(plan, graphs, is_least=isinstance(round_.objective, MinSaved))
             peaks = round_.acceptable_peaks(draft.estimate)
-            with stage(f"compile with {source.target.info.name}"):
-                usage, code, cache_key = source.target.compile(plan, graphs, source.finish, peaks)
+            usage, code, cache_key, _ = source.compile(plan, graphs, peaks)
         baseline = draft.report.baseline_peak_bytes if draft.estimate.price else usage.peak
         report = replace(draft.report, peak_bytes=usage.peak, baseline_peak_bytes=baseline)
         report = replace(report, budget_bytes=round_.limit if round_.limit < UNLIMITED else None)
         record = replace(draft, usage=usage, report=report, cache_key=cache_key)
         self._cache.under(round_).save(record)
-        return replace(record, code=code and source.snapshot.guarded(code))
+        return replace(record, code=source.runnable(code, self._in_place))
 
     def _load(self, round_: Round) -> CompiledPlan | None:
         """Returns what an earlier process made of a round, if the caches still have all of it."""
         for record in self._cache.under(round_).load(CompiledPlan):
             if record.usage.peak not in round_.acceptable_peaks(record.estimate):
                 return record
-            with self._surroundings(), stage("load from the cache"):
+            with self._surroundings():
                 code = self._source.load(record.cache_key)
-            return code and replace(record, code=self._source.snapshot.guarded(code))
+            return code and replace(record, code=self._source.runnable(code, self._in_place))
         return None
 
     def _keep(self, objective: Objective, compiled: CompiledPlan) -> CompiledPlan:
@@ -196,7 +242,7 @@ class GraphUnit:
         report, usage = describe(plan, is_least=is_least), plan.solution.usage
         report = replace(report, sizes=self._labelled | report.sizes)
         text = listing(forward=graphs[0], backward=graphs[1])
-        return CompiledPlan(usage, usage, report, text, self.bounds)
+        return CompiledPlan(usage, usage, report, text, self.bounds, plan.whole.cost)
 
     @contextlib.contextmanager
     def _surroundings(self) -> Iterator[None]:

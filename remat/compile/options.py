@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field, replace
 
 from remat._torch import dynamo
-from remat.compile.target import ATEN, Target
+from remat.compile.target import ATEN, Executable, Target
+from remat.cost import scratch
 from remat.cost.timings import Timings
+from remat.device.model import absent_gpu, model_of
 from remat.passes.offload import OffloadConfig
 
 
@@ -28,3 +30,19 @@ class Options:
         costs = Timings(dynamo.cache_folder()) if self.measure_costs else target.info.costs
         info = replace(target.info, slicing=self.slicing, costs=costs, offload=self.offload)
         return target._replace(info=info)
+
+
+@dataclass(frozen=True)
+class Simulating(Options):
+    """The same choices for a step that will not run. Each plan's simulation is taken as its audit."""
+
+    device_is_absent: bool = False
+
+    def target(self) -> Target:
+        real, models = super().target(), absent_gpu if self.device_is_absent else model_of
+        return Target(
+            replace(real.info, scratch=scratch.rough_bytes, audit_loop=None, model_of=models),
+            real.front_end,
+            lambda plan, *_: Executable(plan.solution.usage, None),
+            is_exact=True,
+        )

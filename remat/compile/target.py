@@ -25,6 +25,7 @@ class Executable(NamedTuple):
     usage: Usage  # as audited
     run: Callable[..., Any] | None  # None if its kernels were not worth building
     cache_key: str = ""  # under which AOTAutograd's cache has it
+    usage_for: Callable[[Plan], Usage] | None = None  # audits it for another plan with equal graphs
 
 
 class Target(NamedTuple):
@@ -50,7 +51,8 @@ class Target(NamedTuple):
 def compile_to_aten(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Executable:
     """Runs a plan op by op on PyTorch's own kernels, so that the simulation is the audit."""
     usage = plan.solution.usage
-    return Executable(usage, finish(staged.aten_front_end, graphs) if usage.peak in peaks else None)
+    code = finish(staged.aten_front_end, graphs) if usage.peak in peaks else None
+    return Executable(usage, code, usage_for=lambda other: other.solution.usage)
 
 
 _ATEN_INFO = TargetInfo("aten", INTERPRETED)

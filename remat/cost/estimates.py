@@ -54,7 +54,8 @@ def _compute_seconds(node: fx.Node, rates: Rates) -> float:
     if nodes.is_random(node) or ops.has(op, Trait.SEEDED):
         return nodes.numel(node) / (rates.fused_draws if "rand" in node.args else rates.draws)
     is_custom = triton.is_kernel_call(node) or (isinstance(op, OpOverload) and not is_builtin(op))
-    work = _WORK_OF_A_CUSTOM_OP if is_custom else ops.info(op).work
+    is_unknown = is_custom and ops.name_of(op) not in ops.TABLE
+    work = _WORK_OF_A_CUSTOM_OP if is_unknown else ops.info(op).work
     return work * _extent(node) / rates.elements
 
 

@@ -40,7 +40,7 @@ def guards(graph: fx.Graph, forward: set[fx.Node]) -> dict[fx.Node, Guard]:
         size = nodes.nbytes(node)
         if is_saved:
             found[node] = Guard.COPY_FOR_REPLAYS
-        elif size <= max(room, _ALWAYS_SMALL) and _fills_its_storage(node.meta["val"]):
+        elif size <= max(room, _ALWAYS_SMALL) and nodes.fills_its_storage(node.meta["val"]):
             found[node] = Guard.COPY
             room -= size
         else:
@@ -59,7 +59,7 @@ def _is_running_statistic(node: fx.Node, readers: list[fx.Node]) -> bool:
     """Returns whether a later call of a BatchNorm may update this input, though it is saved."""
     norms = (r for r in readers if "batch_norm" in str(r.meta.get("original_aten") or r.target))
     value = node.meta["val"]
-    is_vector = value.dim() == 1 and _fills_its_storage(value)
+    is_vector = value.dim() == 1 and nodes.fills_its_storage(value)
     return is_vector and not _has_gradient(node) and any(norms)
 
 
@@ -68,14 +68,3 @@ def _has_gradient(node: fx.Node) -> bool:
     results = node.graph.output_node().args[0]
     assert isinstance(results, (list, tuple))
     return results[primals.index(node) - len(primals)] is not None
-
-
-def _fills_its_storage(tensor: torch.Tensor) -> bool:
-    """Returns whether a clone has the same layout, so that every view of it means the same."""
-    expected = 1
-    dims = zip(map(aot.size_hint, tensor.stride()), map(aot.size_hint, tensor.shape), strict=True)
-    for stride, size in sorted(dims):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return aot.size_hint(nodes.storage_bytes(tensor)) == expected * tensor.element_size()

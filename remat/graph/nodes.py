@@ -43,6 +43,17 @@ def storage_bytes(tensor: torch.Tensor) -> int | torch.SymInt:
     return tensor.untyped_storage().nbytes()
 
 
+def fills_its_storage(tensor: torch.Tensor) -> bool:
+    """Returns whether a clone has the same layout, so that every view of it means the same."""
+    expected = 1
+    dims = zip(map(aot.size_hint, tensor.stride()), map(aot.size_hint, tensor.shape), strict=True)
+    for stride, size in sorted(dims):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return aot.size_hint(storage_bytes(tensor)) == expected * tensor.element_size()
+
+
 def nbytes(node: fx.Node) -> int:
     return sum(aot.size_hint(storage_bytes(tensor)) for tensor in tensors(node))
 

@@ -9,12 +9,12 @@ negating an even number of elements does. It reads the tensor once, and copies n
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import fx
 
 from remat.errors import RematError
+from remat.passes.library import define
 
 _SEGMENTS = 16
 _DIGEST = 3 * _SEGMENTS  # the sums, the elements that they leave over, and the sample
@@ -80,14 +80,6 @@ def _fake_checksum(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return tensors[0].new_empty((len(tensors), _DIGEST), dtype=torch.int64)
 
 
-def _define(run: Any, schema: str, fake: Any) -> Any:
-    name = run.__name__.lstrip("_")
-    torch.library.define(f"remat::{name}", schema, tags=[torch.Tag.flexible_layout])
-    torch.library.impl(f"remat::{name}", "default", run)
-    torch.library.register_fake(f"remat::{name}", fake)
-    return getattr(torch.ops.remat, name).default
-
-
-CHECKSUM = _define(_checksum, "(Tensor[] tensors) -> Tensor", _fake_checksum)
-VERIFY = _define(_verify, "(Tensor[] tensors, Tensor before, str names) -> ()", lambda *args: None)
+CHECKSUM = define(_checksum, "(Tensor[] tensors) -> Tensor", _fake_checksum)
+VERIFY = define(_verify, "(Tensor[] tensors, Tensor before, str names) -> ()", lambda *args: None)
 fx.node.has_side_effect(VERIFY)

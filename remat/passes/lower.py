@@ -23,6 +23,7 @@ from remat.graph.exposed import Guard
 from remat.graph.joint import JointGraph
 from remat.passes import checksums
 from remat.passes.fusion import Fusion, Kind, fuse
+from remat.passes.in_place import add_gradients_in_place, is_marker
 from remat.passes.offload import HANDLE_BYTES
 from remat.passes.target import TargetInfo
 from remat.plan.problem import Ban, Link, Op, Problem, Size, Value
@@ -72,7 +73,8 @@ class Lowered:
 
 
 def lower(joint: JointGraph, target: TargetInfo) -> Lowered:
-    """Returns the problem for a graph. Fusion may first move ops of `joint` into forward."""
+    """Returns the problem for a graph. It first changes `joint`, as by moving ops into forward."""
+    add_gradients_in_place(joint, target)
     fusion = fuse(joint, target.kind) if target.kind else Fusion()
     joint.lint()
     builder = _Builder(joint, fusion, target)
@@ -285,7 +287,9 @@ def gradient_copy_bytes(joint: JointGraph, allocator: Allocator) -> int:
     pairs = zip(reversed(primals), reversed(joint.gradients), strict=False)
     lasting, passing, taken = 0, 0, set()
     for primal, gradient in pairs:
-        if gradient is None or not all(
+        if gradient is None or is_marker(gradient):
+            continue
+        if not all(
             isinstance(t := n.meta.get("val"), torch.Tensor) and t.layout is torch.strided
             for n in (primal, gradient)
         ):

@@ -17,6 +17,7 @@ from remat.errors import OffloadError
 from remat.graph import nodes
 from remat.graph.joint import JointGraph
 from remat.offload.storage import OffloadedStorage, bytes_of, can_leave
+from remat.passes.library import define
 from remat.plan.problem import Ban, Link
 from remat.policy.answers import MUSTS, OFFLOADS, RECOMPUTES, CheckpointPolicy
 from remat.policy.safety import is_collective
@@ -118,11 +119,7 @@ def _fake_arrival(handle: Any, size: Any, stride: Any, dtype: Any, device: Any) 
 
 
 def _define(run: Any, arguments: str, fake: Any, layout: torch.Tag) -> Any:
-    name = run.__name__.lstrip("_")
-    torch.library.define(f"remat::{name}", f"({arguments}) -> Tensor", tags=[layout])
-    torch.library.impl(f"remat::{name}", "default", run)
-    torch.library.register_fake(f"remat::{name}", fake)
-    return getattr(torch.ops.remat, name).default
+    return define(run, f"({arguments}) -> Tensor", fake, layout=layout)
 
 
 _EXACT, _ANY = torch.Tag.needs_exact_strides, torch.Tag.flexible_layout

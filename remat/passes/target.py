@@ -29,4 +29,5 @@ class TargetInfo:
     costs: Costs = field(default_factory=Estimates)
     model_of: Callable[[torch.device], DeviceModel] = model_of
     slicing: bool = False
+    in_place: tuple[int, ...] = ()  # the inputs whose gradients backward adds to their `.grad`
     offload: OffloadConfig = field(default_factory=OffloadConfig)

@@ -24,6 +24,7 @@ class Moment:
     gradients: int = 0  # of weights, and so the same for any batch
     guessed: int = 0  # for temporaries of eager code
     carried: int = 0  # gradients of an earlier step that this one has yet to add to
+    in_hooks: bool = False  # whether the guess is for weights' hooks, which run now
 
 
 @dataclass(frozen=True)

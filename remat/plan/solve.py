@@ -143,18 +143,18 @@ def _least(candidates: Iterable[Problem], compare: Search, finish: Search) -> So
     return _coarsened(solution, solution.peak)
 
 
-def curve(candidates: Iterable[Problem], known: Solution) -> list[Solution]:
-    """Returns a Pareto front from the least peak to the fastest plan, by brief searches."""
+def curve(candidates: Iterable[Problem]) -> list[Solution]:
+    """Returns solutions from the least peak to the fastest plan, by brief searches."""
     low = _least(candidates, _brief_smallest, _brief_smallest)
     high = _unbudgeted(next(iter(candidates)))
-    budgets = (low.peak * (high.peak / low.peak) ** (i / _POINTS) for i in range(1, _POINTS))
-    between = (_cheapest(candidates, int(budget), 0, rough=True) for budget in budgets)
-    frontier: list[Solution] = []
-    found = filter(None, (low, high, known, *between))
-    for solution in sorted(found, key=lambda each: (each.peak, each.price)):
-        if not frontier or solution.price < frontier[-1].price:
-            frontier.append(solution)
-    return frontier
+    between = (
+        _cheapest(candidates, b, 0, rough=True) for b in budgets_between(low.peak, high.peak)
+    )
+    return [low, *filter(None, between), high]
+
+
+def budgets_between(low: int, high: int) -> list[int]:
+    return [int(low * (high / low) ** (i / _POINTS)) for i in range(1, _POINTS)]
 
 
 def _brief_smallest(problem: Problem) -> Schedule:

@@ -7,21 +7,25 @@ import threading
 import warnings
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import torch
 
 from remat._torch import autograd, tree_leaves
 from remat.capture.remap import FqnRemap
 from remat.device.model import DeviceModel
 from remat.errors import BudgetWarning
-from remat.runtime import eager_estimate
+from remat.passes import grad_ops
 from remat.runtime.captured import CapturedGraph
-from remat.runtime.footprint import Footprint
+from remat.runtime.footprint import Footprint, gradient_bytes, weights_among
+from remat.runtime.layouts import Layout, Layouts
 from remat.runtime.meter import AllocatorMeter, HeapMeter
 from remat.runtime.plan_cache import StepPlanCache
 from remat.runtime.profiler import StepProfiler
 from remat.runtime.shapes import Sizes
+from remat.runtime.split import Gradients
 from remat.runtime.step import Habit, State, Step
 from remat.runtime.step_plan import Call, ObservedStep, StepPlan
 
@@ -30,6 +34,14 @@ class Listener(Protocol):
     def backward_began(self, step: ActiveStep) -> None: ...
 
     def backward_ended(self, step: ActiveStep) -> None: ...
+
+
+class Visit(NamedTuple):
+    """One run of one of Dynamo's graphs, which is one call or, if it is split, one for each piece."""
+
+    layout: Layout
+    remap: FqnRemap
+    first_call: int
 
 
 class ActiveStep:
@@ -42,17 +54,20 @@ class ActiveStep:
         step_plan: StepPlan | None,
         meter: AllocatorMeter | HeapMeter,
         model: DeviceModel,
-        gradient_bytes: Callable[[], int],
-        carried: int,
+        weights: list[torch.Tensor],
+        gradients: Gradients,
         listener: Listener,
     ) -> None:
         self.machine, self.plan_cache, self.step_plan = machine, plan_cache, step_plan
         self.profiler: StepProfiler | None = None
         self.calls: list[Call] = []
-        self.remaps: list[FqnRemap] = []
-        self.has_left_plan = False
+        self.visits: list[Visit] = []
+        self._layouts: dict[Layouts, Layout] = {}
+        self.has_left_plan = self.backward_was_traced = False
         self._meter, self._model, self._listener = meter, model, listener
-        self._footprint, self._gradient_bytes = Footprint(carried=carried), gradient_bytes
+        self._footprint = Footprint(carried=gradients.carried, has_hooks=gradients.are_hooked)
+        self.gradients, self._weights, self._returned = gradients, weights, 0
+        self._returned_before = grad_ops.returned_bytes()
         self._counts: Counter[CapturedGraph] = Counter()
         self._nodes: list[weakref.ref[Any]] = []
         self._dropped: deque[int] = deque()  # calls whose nodes have died, in whatever thread
@@ -61,28 +76,38 @@ class ActiveStep:
     @property
     def takes_a_call(self) -> bool:
         self._note_dropped()
-        return self.machine.takes_a_call
+        return self.machine.takes_a_call and not self.backward_was_traced
 
     def observed(self) -> ObservedStep:
-        return ObservedStep(
-            self.calls, tuple(self.machine.events), self._footprint, self._meter.reading
-        )
+        events = tuple(self.machine.events)
+        return ObservedStep(self.calls, self._layouts, events, self._footprint, self._meter.reading)
 
-    def run(self, graph: CapturedGraph, remap: FqnRemap, sizes: Sizes, args: Sequence[Any]) -> Any:
+    def run(self, graph: Layouts, remap: FqnRemap, sizes: Sizes, args: Sequence[Any]) -> Any:
+        if autograd.active_hooks() is not None:
+            split = None  # a checkpoint may replay the call, and has to see it save the same again
+        elif graph in self._layouts:
+            split = self._layouts[graph]
+        elif self.step_plan and graph in self.step_plan.layouts:
+            split = self._layouts[graph] = self.step_plan.layouts[graph]
+        else:
+            split = self._layouts[graph] = self.plan_cache.lean_layout(graph, sizes, args)
+        self.visits.append(Visit(split, remap, len(self.calls)))
+        if split is None:
+            return self._call(graph.whole, sizes, args)
+        return split.run(args, lambda piece, operands: self._call(piece.graph, sizes, operands))
+
+    def _call(self, graph: CapturedGraph, sizes: Sizes, args: Sequence[Any]) -> Any:
         call = self._next_call(graph, sizes)
         for caveat in call.plan.report.caveats:
             warnings.warn(f"remat: {caveat}", BudgetWarning, stacklevel=1)
         if self.profiler:
-            self.profiler.before_forward(args)
+            self.profiler.before_forward(args, graph.in_place)
         self.calls.append(call)
-        self.remaps.append(remap)
         index, first, node = self.machine.forward(graph.habit), autograd.next_node_number(), None
         try:
             outputs = (graph.replay_safe_plan if call.may_be_replayed else call.plan).run(*args)
             results = tree_leaves(outputs)
-            roots = eager_estimate.makers(results)
-            made = eager_estimate.ancestors(roots, lambda op: autograd.node_number(op) >= first)
-            node = next(filter(autograd.is_compiled_node, made), None)
+            node = autograd.compiled_node_behind(results, first)
         finally:
             if node is None:
                 self.machine.release(index)
@@ -93,6 +118,13 @@ class ActiveStep:
         if self.profiler:
             self.profiler.after_forward(node, results)
         return outputs
+
+    def abandon(self) -> None:
+        """Ends the step, with nothing learned from it."""
+        self.machine.end()
+        if self.profiler:
+            self.profiler.close()
+        self.profiler = None
 
     def note_unplanned(self, peak: int) -> None:
         """Takes note that a graph with no backward runs now, and peaks this high."""
@@ -118,6 +150,10 @@ class ActiveStep:
 
     @autograd.hidden_from_dynamo
     def _before_backward(self, index: int, tangents: Sequence[Any]) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            # A graph break here would make compiled autograd hold every saved tensor to the end.
+            self.backward_was_traced = True
+            return
         if self.machine.is_late(index):
             self.calls[index].key[0].habit = Habit.LATE
         if self.machine.state is State.OVER:
@@ -134,11 +170,12 @@ class ActiveStep:
         self._listener.backward_began(self)
         self._note_dropped()
         if not self.machine.backwards:
-            accumulated = self._footprint.carried and self._gradient_bytes()
+            accumulated = self._footprint.carried and gradient_bytes(self._weights, self._model)
             self._footprint = replace(self._footprint, accumulated=accumulated)
             saved = sum(self.calls[index].plan.usage.saved for index in self.machine.in_flight)
             self._meter.before_first_backward(saved + accumulated, tangents)
-        roots = autograd.backward_roots(self._thread)
+        roots, wanted = autograd.running_backward(self._thread)
+        self._returned = sum(weight.nbytes for weight in weights_among(wanted))
         self._footprint = self._footprint.with_backward(roots, self._model)
 
     @autograd.hidden_from_dynamo
@@ -148,4 +185,9 @@ class ActiveStep:
         self._meter.after_backward()
         if self.profiler:
             self.profiler.after_backward()
+        if len(self.calls) > 1:
+            weights = self.profiler.weights if self.profiler else self._weights
+            self._footprint |= Footprint(kept=gradient_bytes(weights, self._model) + self._returned)
+        if self.plan_cache.adds_in_place:
+            self._footprint |= Footprint(returned=grad_ops.returned_bytes() - self._returned_before)
         self._listener.backward_ended(self)

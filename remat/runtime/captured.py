@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from remat._torch import autograd, default_store, dynamo, inner_tensors, storage_id
+from remat._torch import autograd, default_store, dynamo, storage_id
 from remat.compile.driver import CompiledPlan, GraphUnit, Source
 from remat.device.memory import main_device
 from remat.graph.annotations import Site
-from remat.plan.objective import Fastest, MinSaved
+from remat.passes import grad_ops
+from remat.plan.objective import MinSaved
 from remat.policy.fqn import calling_modules
 from remat.runtime.shapes import Shapes, Sizes, covers
 from remat.runtime.step import Habit
@@ -37,6 +38,8 @@ class CapturedGraph:
     device: torch.device
     weight_bytes: int  # of the weights that it trains
     extent: Extent
+    large_weights: dict[int, int]  # the bytes of each, by its position among the inputs
+    adds_in_place: bool = False  # whether backward adds their gradients to their `.grad`
 
     def __post_init__(self) -> None:
         self.habit = Habit.UNKNOWN
@@ -48,9 +51,20 @@ class CapturedGraph:
     ) -> "CapturedGraph":
         device = main_device(dynamo.example_tensors(gm))
         trained = [v for v in inputs if isinstance(v, torch.Tensor) and v.requires_grad]
-        weights = inner_tensors(v for v in trained if isinstance(v, nn.Parameter))
+        weights = dynamo.plain_parts(v for v in trained if isinstance(v, nn.Parameter))
         weight_bytes = sum(weight.nbytes for weight in weights)
-        return cls(source, sites, Shapes(gm, inputs), device, weight_bytes, _extent(gm, trained))
+        large = {at: value.nbytes for at, value in enumerate(inputs) if grad_ops.is_large(value)}
+        shapes, extent = Shapes(gm, inputs), _extent(gm, trained)
+        return cls(source, sites, shapes, device, weight_bytes, extent, large)
+
+    @property
+    def in_place(self) -> tuple[int, ...]:
+        return tuple(self.large_weights) if self.adds_in_place else ()
+
+    @property
+    def gradient_bytes(self) -> int:
+        """Returns the bytes of the weights' gradients that backward returns."""
+        return self.weight_bytes - sum(self.large_weights[at] for at in self.in_place)
 
     def with_annotations(self, sites: list[Site]) -> "CapturedGraph":
         """Returns the same graph under other answers. It is not traced again."""
@@ -59,12 +73,9 @@ class CapturedGraph:
     def at(self, bounds: Sizes) -> GraphUnit:
         """Returns the graph's plans for sizes up to these."""
         if (key := tuple(bounds.values())) not in self._units:
-            self._units[key] = GraphUnit(self.source, self.sites, bounds, self.shapes.labels)
+            labels = self.shapes.labels
+            self._units[key] = GraphUnit(self.source, self.sites, bounds, labels, self.in_place)
         return self._units[key]
-
-    @functools.cached_property
-    def fastest(self) -> CompiledPlan:
-        return self.at(self.shapes.traced).compile(Fastest())
 
     @functools.cached_property
     def replay_safe_plan(self) -> CompiledPlan:

@@ -50,6 +50,10 @@ def leaf_of(node: Node) -> torch.Tensor | None:
     return getattr(node, "variable", None)
 
 
+def leaves_of(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    return [leaf for node in nodes if (leaf := leaf_of(node)) is not None]
+
+
 def temporaries(nodes: Sequence[Node], model: DeviceModel) -> int:
     """Estimates what these eager ops take for a moment, in either pass, beyond what they keep."""
     sizes = [(leaf_of(node) is not None, _result_bytes(node, model)) for node in nodes]

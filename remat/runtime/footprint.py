@@ -26,6 +26,9 @@ class Footprint:
     unplanned: int = 0  # the highest peak of a graph that has no backward
     carried: int = 0  # gradients of an earlier pass, as the step begins
     accumulated: int = 0  # gradients as backward begins, if there were any as the step began
+    kept: int = 0  # gradients as backward ends, if there are several calls
+    returned: int = 0  # gradients that were to be added in place, and could not be
+    has_hooks: bool = False  # on weights, which run once they have their gradients
     widest_op: str = field(default="", compare=False)
 
     def __or__(self, other: Footprint) -> Footprint:
@@ -53,6 +56,8 @@ class Footprint:
             "gradients from an earlier backward": max(
                 self.carried - allowed.carried, self.accumulated - allowed.accumulated
             ),
+            "gradients that were expected to be added up or taken away": self.kept - allowed.kept,
+            "gradients that could not be added in place": self.returned - allowed.returned,
         }
         return {cause: size for cause, size in more.items() if size > 0}
 
@@ -70,8 +75,8 @@ class Footprint:
                 if size > widest:
                     widest, widest_op = size, eager_estimate.describe(node)
         weights = sum(sum(autograd.result_bytes(leaf, model.device)) for leaf in leaves)
-        found = {"results": results, "widest": widest, "weights": max(weights, self.weights)}
-        return replace(self, **found, widest_op=widest_op)
+        weights = max(weights, self.weights)
+        return replace(self, results=results, widest=widest, weights=weights, widest_op=widest_op)
 
 
 def gradient_bytes(weights: Iterable[torch.Tensor], model: DeviceModel) -> int:

@@ -17,17 +17,21 @@ from remat.budget import Bytes, Least, Share
 from remat.compile.advice import out_of_reach
 from remat.compile.driver import CompiledPlan, GraphUnit
 from remat.device.allocator import allocator_of
+from remat.device.model import model_of
 from remat.errors import BudgetError
 from remat.plan.allocate import Trace
 from remat.plan.objective import UNLIMITED, Fastest, MinSaved
 from remat.plan.units import CallSite, assign_plans
 from remat.runtime import summary
-from remat.runtime.captured import CapturedGraph, Extent
-from remat.runtime.footprint import Footprint, weights_among
+from remat.runtime.captured import Extent
+from remat.runtime.footprint import weights_among
+from remat.runtime.layouts import Layout, Layouts
 from remat.runtime.profiler import StepProfiler
 from remat.runtime.resolver import BudgetResolver
-from remat.runtime.shapes import Sizes, volume
-from remat.runtime.step import ONE_CALL
+from remat.runtime.shapes import FULL_HEADROOM, Sizes, volume
+from remat.runtime.sole_graph import LOSS_TERMS, plan_with_headroom
+from remat.runtime.split import Gradients
+from remat.runtime.split_report import joined
 from remat.runtime.step_plan import Call, Key, ObservedStep, Overrun, ProfiledStep, StepPlan
 
 # Sizes that keep coming get a plan of their own, if theirs was made for larger ones. The first few such
@@ -36,7 +40,6 @@ _EXACT_REFINEMENTS, _MAX_REFINEMENTS, _REFINED_HEADROOM = 6, 12, 0.2
 _USES_BEFORE_REFINING = 32  # unless the same sizes come twice in a row
 _PATIENCE = 8  # steps to wait for one that is as large as a surprise was
 _WORTH_A_PLAN = 0.03  # of the peak
-_LOSS_TERMS = 4  # allowed for in a loss that has not been seen yet
 
 
 @dataclass
@@ -45,6 +48,7 @@ class History:
 
     has_seen_more: bool = False  # than one call of one graph, in a step
     has_been_surprised: bool = False  # by eager code, after which a step is no longer refused
+    is_tight: bool = False  # a split graph did not fit, so each takes its leanest layout
     highest_peak: int = 0  # above its budget, that the user has been warned of
 
     def news(self, step: ProfiledStep) -> bool:
@@ -57,11 +61,15 @@ class History:
 class StepPlanCache:
     """Chooses the plans for each step that begins with one graph, and makes those that it lacks."""
 
-    def __init__(self, graph: CapturedGraph, budget: BudgetResolver, history: History) -> None:
-        self._graph, self._budget, self._history = graph, budget, history
+    def __init__(
+        self, graph: Layouts, budget: BudgetResolver, history: History, *, adds_in_place: bool
+    ) -> None:
+        self._layouts, self._graph, self.adds_in_place = graph, graph.whole, adds_in_place
+        self._budget, self._history = budget, history
+        self._tries_again = False  # with leaner layouts than those of the step that is profiled
         self._step_plans: list[StepPlan] = []
         self._profiled: ProfiledStep | None = None  # whose plans are yet to be compiled
-        self._headroom = 1.0  # of new plans: see `Shapes.widen`
+        self._headroom = FULL_HEADROOM  # of new plans
         self._lean_headroom: float | None = None  # in the present step, or None if it has a plan
         self._last_sizes: Sizes | None = None
         self._refinements = self._waited = self._most_carried = 0
@@ -69,52 +77,64 @@ class StepPlanCache:
         self._reserve = 0  # for what the allocator has counted, and no profile explains
         self._weights: list[weakref.ref[torch.Tensor]] = []  # that the last profiled step trained
 
-    def weights_with(self, args: Sequence[Any]) -> list[torch.Tensor]:
-        """Returns the weights that a step is known to train, if it begins with these inputs."""
-        profiled = [weight for ref in self._weights if (weight := ref()) is not None]
-        return profiled or weights_among(args)
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        return [weight for ref in self._weights if (weight := ref()) is not None]
 
-    def compile_first_plan(
-        self, graph: CapturedGraph, carried: int, is_sole: Callable[[], bool]
+    def is_whole_step(self, layouts: Layouts, gradients: Gradients) -> bool:
+        """Returns whether a graph shows itself to be all of its step, which then needs no profile."""
+        self._history.has_seen_more |= gradients.are_hooked  # only a profile shows what hooks do
+        return layouts.whole is self._graph and self._extent is Extent.STEP
+
+    def keep(self, step_plan: StepPlan, sizes: Sizes, headroom: float = FULL_HEADROOM) -> None:
+        """Keeps the plan for a whole step. If it had to do without headroom, later ones ask for less."""
+        self._step_plans.append(step_plan)
+        self._headroom /= 1 if step_plan.bounds == self._graph.shapes.widen(sizes, headroom) else 2
+
+    def compile_lean(
+        self, layouts: Layouts, inputs: Sequence[Any], is_sole: Callable[[], bool]
     ) -> None:
-        """Compiles the plan that a new graph's first call is likely to need, while Dynamo watches.
+        """Compiles the lean plans that a new graph's first call will need.
 
         If the graph seems to be the only one, and `is_sole` agrees, it is refused before it runs.
         """
-        sizes = graph.shapes.traced
-        try:
-            if graph is self._graph and self.begin(sizes, carried):
-                return
-        except BudgetError:
-            if not sizes:
-                raise
-            self._lean_headroom = 0.0  # smaller sizes may fit, so the error is left to the call
-        report = self.lean((graph, 0), sizes).report
+        graph, sizes = layouts.whole, layouts.whole.shapes.traced
+        gradients = Gradients.of(weights_among(inputs), model_of(graph.device))
+        if graph is self._graph:
+            self.begin_lean()
+        if split := self.lean_layout(layouts, sizes, inputs):
+            plans = [self.lean(key, sizes) for key in split.keys]
+            report = joined(split, plans, gradients._replace(carried=0)).report
+        else:
+            report = self.lean((graph, 0), sizes).report
         budget = self._budget.resolve(graph.weight_bytes)
         is_over = isinstance(budget, Bytes) and report.peak_bytes > budget.count
         is_only = graph is self._graph and self._extent is Extent.MODEL
         if is_over and is_only and not sizes and is_sole():
             assert isinstance(budget, Bytes)
-            least = report.peak_bytes + _LOSS_TERMS * allocator_of(graph.device).scalars
+            least = report.peak_bytes + LOSS_TERMS * allocator_of(graph.device).scalars
             raise out_of_reach(budget.count, least, report.at_peak, [report])
 
-    def begin(self, sizes: Sizes, carried: int) -> StepPlan | None:
+    def begin(self, sizes: Sizes, gradients: Gradients) -> StepPlan | None:
         """Returns the plan for a step with these sizes and gradients, or None if it needs a profile."""
-        profiled, self._profiled = self._profiled, None
+        profiled, self._profiled, carried = self._profiled, None, gradients.carried
         if profiled is not None:
             self._step_plans.append(self._plan_step(profiled, compiles=True))
         repeats, self._last_sizes = sizes == self._last_sizes, sizes
         self._most_carried = max(self._most_carried, carried)
         suited = [each for each in self._step_plans if each.suits(sizes, carried)]
+        suited = [each for each in suited if each.footprint.has_hooks >= gradients.are_hooked]
+        if isinstance(self._budget.resolve(0), Least):  # which leaves no room to spare
+            suited = [each for each in suited if carried <= each.footprint.carried]
         known = min(suited, key=lambda p: (volume(p.bounds), p.footprint.carried), default=None)
         if known is not None and not carried:
             known = self._for_fresh_gradients(known)
         headroom = self._headroom if known is None else self._refine(known, sizes, repeats)
-        if headroom is not None and self._extent is Extent.STEP:
-            whole = self._whole_step(sizes, headroom, carried and self._most_carried)
-            if whole is not None:
+        if headroom is not None and self.is_whole_step(self._layouts, gradients):
+            most = carried and self._most_carried
+            if whole := plan_with_headroom(self._layouts, sizes, headroom, self._budget, most):
+                self.keep(whole, sizes, headroom)
                 known, headroom = whole, None
-                self._step_plans.append(whole)
         self._lean_headroom = headroom
         return known if headroom is None else None
 
@@ -125,6 +145,15 @@ class StepPlanCache:
     def preview(self) -> StepPlan | None:
         """Returns the plan that the next step will compile, by estimates, if there is one."""
         return self._plan_step(self._profiled, compiles=False) if self._profiled else None
+
+    def lean_layout(self, layouts: Layouts, sizes: Sizes, args: Sequence[Any]) -> Layout:
+        """Returns the layout for a graph that the present step has no plan for."""
+        graph, history = layouts.whole, self._history
+        gradients = Gradients.of(weights_among(args), model_of(graph.device))
+        budget = self._budget.resolve(graph.weight_bytes)
+        layout, fits = next(layouts.fitting(sizes, budget, gradients, is_tight=history.is_tight))
+        history.is_tight |= layout is not None and not fits and isinstance(budget, Bytes)
+        return layout
 
     def lean(self, key: Key, sizes: Sizes) -> CompiledPlan:
         """Returns the plan for a call that the present step has no plan for."""
@@ -150,15 +179,20 @@ class StepPlanCache:
         if self._history.has_been_surprised or step.retains or self._extent is Extent.STEP:
             return None
         profiled = self._fitted(step, profiler.trace(), profiler.weight_bytes)
-        return summary.shortfall(profiled) if profiled.least > profiled.limit else None
+        if profiled.least <= profiled.limit:
+            return None
+        self._tries_again = any(step.layouts.values()) and not self._history.is_tight
+        self._history.is_tight = True
+        return None if self._tries_again else summary.shortfall(profiled)
 
     def learn(
         self, step: ObservedStep, profiler: StepProfiler, *, is_typical: bool
     ) -> ProfiledStep:
         """Takes in a profiled step, to plan for it unless a larger one is expected. Returns it."""
-        trace = profiler.trace()
+        trace = profiler.trace().reserving(step.footprint.returned)
         profiled = self._fitted(step, trace, profiler.weight_bytes)
-        if not is_typical:
+        tries_again, self._tries_again = self._tries_again, False
+        if tries_again or not is_typical:
             return profiled
         self._history.has_seen_more |= len(step.calls) > 1
         self._weights = list(map(weakref.ref, profiler.weights))
@@ -189,7 +223,7 @@ class StepPlanCache:
         if step_plan.footprint.carried < _WORTH_A_PLAN * step_plan.peak or not step_plan.costs_time:
             return step_plan
         if (profiled := step_plan.profiled) is None:
-            fresh = self._whole_step(step_plan.bounds, 0.0, 0)
+            fresh = plan_with_headroom(self._layouts, step_plan.bounds, 0.0, self._budget, 0)
         else:
             footprint = replace(profiled.footprint, carried=0, accumulated=0)
             profiled = replace(
@@ -213,40 +247,6 @@ class StepPlanCache:
         step_plan.loose_uses, self._refinements = 0, self._refinements + 1
         return min(self._headroom, headroom)
 
-    def _whole_step(self, sizes: Sizes, headroom: float, carried: int) -> StepPlan | None:
-        """Plans the graph as all of its step. Returns None if only the `carried` bytes do not fit."""
-        graph, budget = self._graph, self._budget.resolve(self._graph.weight_bytes)
-        tries = [(graph.shapes.widen(sizes, headroom), budget), (sizes, budget)]
-        # A small batch is mostly gradients, so a fraction of its own peak may be too little.
-        if self._budget.granted:
-            tries.append((sizes, Bytes(self._budget.granted)))
-        for bounds, limit in tries:
-            try:
-                plan = graph.at(bounds).compile_whole_step(limit, carried)
-                break
-            except BudgetError as error:
-                if (bounds, limit) != tries[-1]:
-                    continue
-                if not carried:
-                    raise
-                if isinstance(limit, Bytes) and error.least_bytes > limit.count:
-                    graph.at(bounds).compile_whole_step(limit)  # raises, with the right figures
-                return None
-        self._headroom /= 1 if bounds == tries[0][0] else 2
-        granted, binds = (plan.report.budget_bytes or 0) + carried, self._budget.binds
-        if isinstance(budget, Share):
-            self._budget.granted = max(self._budget.granted, granted)
-        usage, scalars = plan.usage, _LOSS_TERMS * allocator_of(graph.device).scalars
-        return StepPlan(
-            {(graph, 0): plan},
-            ONE_CALL,
-            Footprint(carried=carried, accumulated=carried),
-            peak=usage.peak + carried,
-            held=usage.saved + usage.outputs + carried + scalars,
-            limit=granted if binds else UNLIMITED,
-            report=summary.with_gradients(plan, carried) if carried and binds else None,
-        )
-
     def _fitted(self, step: ObservedStep, trace: Trace, weight_bytes: int) -> ProfiledStep:
         """Returns a step at its plans' bounds or, if it fits better there, at its own sizes."""
         wide = self._at_bounds(step, step.calls, trace, weight_bytes)
@@ -263,7 +263,9 @@ class StepPlanCache:
         trace, footprint = trace.scaled(growth), step.footprint.scaled(growth)
         budget = self._budget.resolve(weight_bytes)
         limit = budget.count if isinstance(budget, Bytes) else UNLIMITED
-        return self._with_share(ProfiledStep(calls, step.events, footprint, trace, limit))
+        return self._with_share(
+            ProfiledStep(calls, step.layouts, step.events, footprint, trace, limit)
+        )
 
     def _with_share(self, profiled: ProfiledStep) -> ProfiledStep:
         """Returns the step with the limit that the budget comes to, if that is a fraction."""
@@ -288,6 +290,7 @@ class StepPlanCache:
         report = summary.summarize(trace, plans, [call.unit for call in calls], limit)
         return StepPlan(
             {call.key: plan for call, plan in zip(calls, plans, strict=True)},
+            profiled.layouts,
             profiled.events,
             profiled.footprint,
             peak=report.peak_bytes,

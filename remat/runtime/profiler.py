@@ -15,6 +15,7 @@ from remat.device.model import model_of
 from remat.plan.allocate import Moment, Span, Trace
 from remat.runtime import eager_estimate
 from remat.runtime.eager_estimate import Node
+from remat.runtime.hook_meter import HookMeter
 from remat.runtime.storages import Sample, StorageTracker
 
 # Each of the first calls searches the heap. A step of thousands of calls would take too long.
@@ -28,6 +29,7 @@ class _Moment:
     samples: list[tuple[Sample, int]]
     guessed: int = 0
     weights: list[weakref.ref[torch.Tensor]] = field(default_factory=list)  # of a graph beside it
+    in_hooks: bool = False
     number: int = field(default_factory=autograd.next_node_number)  # of the first op after it
 
 
@@ -46,7 +48,7 @@ class StepProfiler:
 
     def __init__(self, device: torch.device) -> None:
         self._model = model_of(device)
-        self._tracker = StorageTracker(self._model)
+        self._tracker, self._hooks = StorageTracker(self._model), HookMeter(self._model)
         self._thread = threading.get_ident()
         self._moments: list[_Moment] = []
         self._calls: list[_Call] = []
@@ -55,10 +57,13 @@ class StepProfiler:
         self._order: list[Node] | None = None  # backward's nodes, less those that have run
         self._waiting: dict[tuple[Node, int], int] = {}  # gradients for nodes yet to run
         self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}  # that backward has reached, by id
+        self._returned: set[int] = set()  # leaves whose gradients `autograd.grad` holds to the end
+        self._in_place: set[int] = set()  # leaves whose `.grad` a graph adds to itself
         self._branches: dict[Node, int] = {}  # bytes that eager ops beside the graphs have saved
         self._unplanned = 0  # the highest peak of a graph with no backward, since the last moment
 
-    def before_forward(self, args: Sequence[Any]) -> None:
+    def before_forward(self, args: Sequence[Any], in_place: Sequence[int]) -> None:
+        self._in_place.update(id(args[position]) for position in in_place)
         nodes = list(eager_estimate.ancestors(eager_estimate.makers(args), self._is_unwalked))
         self._walked.update(map(autograd.node_number, nodes))
         if self._calls:
@@ -92,8 +97,10 @@ class StepProfiler:
         if self._order is None:
             if not self._leaves:
                 gc.collect()  # tracing leaves cycles that hold the real tensors of the frames it saw
-            roots = node, *autograd.backward_roots(self._thread)
-            self._order = eager_estimate.backward_order(roots)[::-1]
+            roots, wanted = autograd.running_backward(self._thread)
+            self._order = eager_estimate.backward_order([node, *roots])[::-1]
+            self._returned = set(map(id, wanted))
+            self._hooks.watch(eager_estimate.leaves_of(self._order))
             self._close_dead_calls()
         ran = self._pass_over(until=node)
         self._tracker.note(tangents, are_new=True)
@@ -113,7 +120,7 @@ class StepProfiler:
             eager.guessed = max(both + max(loss - waiting - handed, 0), self._take_unplanned())
         else:
             eager.samples += self._moments[-1].samples  # with what these ops had saved
-            eager.guessed = eager_estimate.temporaries(ran, self._model)
+            self._guess_temporaries(eager, ran)
         eager.guessed += sum(self._branches.values())
         for op in ran:
             self._branches.pop(op, None)
@@ -128,10 +135,16 @@ class StepProfiler:
     def after_backward(self) -> None:
         ran = self._pass_over(until=None)
         self._latest = self._tracker.sample()
-        guessed = eager_estimate.temporaries(ran, self._model) + sum(self._branches.values())
-        samples = [(self._latest, 0), *self._moments[-1].samples]
-        self._moments.append(_Moment(samples, guessed, self._calls[0].weights))
+        last = _Moment([(self._latest, 0), *self._moments[-1].samples], 0, self._calls[0].weights)
+        self._guess_temporaries(last, ran)
+        last.guessed += sum(self._branches.values())
+        self._moments.append(last)
         self._order, self._waiting, self._branches = None, {}, {}
+        self.close()
+
+    def close(self) -> None:
+        """Takes its wrappers off the weights' hooks, however the step has ended."""
+        self._hooks.stop()
 
     def trace(self) -> Trace:
         """Returns the trace of the step so far, in which no backward may be running."""
@@ -163,6 +176,11 @@ class StepProfiler:
                 for moment in self._moments:
                     moment.guessed += saved * (moment.number > autograd.node_number(node))
 
+    def _guess_temporaries(self, moment: _Moment, ran: list[Node]) -> None:
+        ops = eager_estimate.temporaries(ran, self._model)
+        hooks = self._hooks.peak(eager_estimate.leaves_of(ran))
+        moment.guessed, moment.in_hooks = max(ops, hooks), hooks > ops
+
     def _take_unplanned(self) -> int:
         peak, self._unplanned = self._unplanned, 0
         return peak
@@ -176,7 +194,7 @@ class StepProfiler:
         weights = (weight for ref in moment.weights if (weight := ref()) is not None)
         gathered = sum(weight.nbytes for weight in weights if autograd.is_resharded(weight))
         buffers = 2 * self._model.allocator.bound(gathered)
-        return Moment(seen, gradients, moment.guessed + buffers, max(carried))
+        return Moment(seen, gradients, moment.guessed + buffers, max(carried), moment.in_hooks)
 
     def _pass_over(self, until: Node | None) -> list[Node]:
         """Accounts for the nodes that backward has run before `until`, and returns them."""
@@ -186,16 +204,20 @@ class StepProfiler:
             self._send_gradients(node)
             if (leaf := eager_estimate.leaf_of(node)) is not None:
                 self._leaves[id(leaf)] = weakref.ref(leaf)
-        done = set(ran)
+        done = {node for node in ran if id(eager_estimate.leaf_of(node)) not in self._returned}
         self._waiting = {edge: size for edge, size in self._waiting.items() if edge[0] not in done}
-        leaves = (leaf for node in ran if (leaf := eager_estimate.leaf_of(node)) is not None)
-        self._tracker.note_gradients(leaf.grad for leaf in leaves)
+        ran = [node for node in ran if not self._is_added_in_place(node)]
+        self._tracker.note_gradients(leaf.grad for leaf in eager_estimate.leaves_of(ran))
         return ran
 
     def _send_gradients(self, node: Node) -> None:
+        is_compiled = autograd.is_compiled_node(node)
         for edge in node.next_functions:
-            if edge[0] is not None:
+            if edge[0] is not None and not (is_compiled and self._is_added_in_place(edge[0])):
                 self._waiting[edge] = eager_estimate.edge_bytes(edge, self._model)
+
+    def _is_added_in_place(self, node: Node) -> bool:
+        return id(eager_estimate.leaf_of(node)) in self._in_place
 
     def _close_dead_calls(self) -> None:
         for call in self._calls:

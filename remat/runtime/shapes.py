@@ -19,6 +19,8 @@ Sizes: TypeAlias = dict[str, int]
 
 _ROUNDING = 1.02  # the growth that a bound may bring with no headroom, as when a length is padded
 
+FULL_HEADROOM = 1.0  # which a graph's first plans ask for: see `Shapes.widen`
+
 
 def covers(bounds: Sizes, sizes: Sizes) -> bool:
     return all(size <= bounds[name] for name, size in sizes.items())

@@ -11,6 +11,7 @@ from remat.plan.objective import Usage
 from remat.report.records import StepReport
 from remat.runtime.captured import CapturedGraph
 from remat.runtime.footprint import Footprint
+from remat.runtime.layouts import Layout, Layouts
 from remat.runtime.meter import Reading
 from remat.runtime.shapes import Sizes, covers
 from remat.runtime.step import Event, Kind, peak_of
@@ -38,6 +39,7 @@ class ObservedStep:
     """What is known of every step once it has run."""
 
     calls: list[Call]
+    layouts: dict[Layouts, Layout]
     events: tuple[Event, ...]
     footprint: Footprint
     reading: Reading
@@ -56,6 +58,7 @@ class ProfiledStep:
     """A step that has run on lean plans, as it would be at the bounds of those plans."""
 
     calls: list[Call]
+    layouts: dict[Layouts, Layout]
     events: tuple[Event, ...]
     footprint: Footprint
     trace: Trace
@@ -91,6 +94,7 @@ class StepPlan:
     """A plan for each call of a step, and all that they assume of that step."""
 
     plans: dict[Key, CompiledPlan]  # the first one's bounds tell which steps it is for
+    layouts: dict[Layouts, Layout]
     events: tuple[Event, ...]
     footprint: Footprint
     peak: int
@@ -119,6 +123,10 @@ class StepPlan:
     def suits(self, sizes: Sizes, carried: int) -> bool:
         """Returns whether a step may begin on this plan, with these sizes and gradients."""
         return covers(self.bounds, sizes) and carried - self.footprint.carried <= self.slack
+
+    def has_room_for(self, carried: int) -> bool:
+        """Returns whether it recomputes nothing, and would fit beside these gradients."""
+        return not self.costs_time and self.suits(self.bounds, carried)
 
     def verify(self, step: ObservedStep) -> Overrun | None:
         """Returns how a step that began on this plan may have exceeded its budget, if it may."""
@@ -149,4 +157,4 @@ class StepPlan:
 
 def _graphs_peak(events: Sequence[Event], plans: dict[Key, CompiledPlan]) -> int:
     usages = [plan.usage for plan in plans.values()]
-    return peak_of(events, usages, [graph.weight_bytes for graph, _ in plans])
+    return peak_of(events, usages, [graph.gradient_bytes for graph, _ in plans])

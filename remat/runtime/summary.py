@@ -14,6 +14,11 @@ from remat.runtime.step_plan import Overrun, ProfiledStep
 
 _OUTSIDE = "tensors between graphs, and of eager code"
 
+NOT_CHECKED = (
+    "remat: compiled autograd compiles backward anew, so the step is planned for its budget but "
+    "cannot be checked against it. Turn compiled autograd off to have the budget kept."
+)
+
 
 def summarize(
     trace: Trace, plans: Sequence[CompiledPlan], units: Sequence[GraphUnit | None], limit: int
@@ -74,6 +79,11 @@ def _excess(trace: Trace, usages: Sequence[Usage], widest_op: str = "") -> str:
         return (
             f"gradients ({format_bytes(gradients + moment.gradients)}), which are held while a "
             f"backward makes more, {figures}. Raise the budget, or freeze some parameters."
+        )
+    if moment.in_hooks:
+        return (
+            f"the weights' hooks, with their gradients and temporaries, {figures}. Raise the budget, "
+            "or pass fused=True to the optimizers in them."
         )
     if eager < peak / 10:
         return f"what its graphs must hold at once {figures}. Raise the budget, or use a smaller batch."

@@ -8,7 +8,7 @@ import torch
 
 import remat
 from tests.backend.training import ROW, Broken, Training, compiles, per_block, rows, whole
-from tests.support import Stack
+from tests.support import Stack, both_compilers
 
 pytestmark = pytest.mark.filterwarnings("error:remat")
 
@@ -43,6 +43,18 @@ def test_a_hundred_lengths_take_few_compiles(order, wrap, most):
             training.run(rows(count)).backward()
             training.model.zero_grad()
     assert compiles() - before <= most
+
+
+@both_compilers
+def test_larger_sizes_reuse_the_code_of_an_equal_schedule(compiler):
+    training = Training(Stack(2), budget=4 * BUDGET, compiler=compiler)
+    for count in (300, 400):  # with fewer, Inductor guards its sum on being short
+        training.step(rows(count))
+    before = compiles()
+    peaks = [training.step(rows(count)) for count in (900, 4000)]
+    assert compiles() == before
+    report = training.backend.report()
+    assert peaks[-1] <= report.peak_bytes <= 2.1 * peaks[-1]
 
 
 @pytest.mark.parametrize("earlier", [(100,), (100, 200)])

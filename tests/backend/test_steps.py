@@ -319,8 +319,12 @@ def test_a_step_observed_while_accumulating_also_fits_with_fresh_gradients():
     model(x).backward()
     per_block(model, remat.remat_backend(budget=budget, compiler="aten"))
     accumulate(model, x)
-    model.zero_grad()
-    assert 0.8 * budget <= peak_bytes(lambda: model(x).backward()) <= budget
+    # The passes that added in place had other graphs, so the first step without them is profiled.
+    peaks = []
+    for _ in range(2):
+        model.zero_grad()
+        peaks.append(peak_bytes(lambda: model(x).backward()))
+    assert 0.8 * budget <= peaks[-1] <= max(peaks) <= budget
 
 
 def test_plans_are_made_under_the_autocast_that_was_traced():

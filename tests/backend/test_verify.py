@@ -181,7 +181,8 @@ def test_gradients_of_earlier_passes_count(wrap):
 
 
 def test_accumulation_that_cannot_fit_warns_and_does_not_raise():
-    model, x, budget = Stack(4, width=128), torch.randn(16, 128), 3 * 2**20
+    model, x = Stack(2, width=96), torch.randn(4, 96)
+    budget = int(1.1 * sum(weight.nbytes for weight in model.parameters()))
     run = whole(model, backend(budget))
     _, told = train(model, lambda number: [run(x).backward() for _ in range(3)], 2, budget)
     assert [len(texts) for texts in told] == [1, 0]

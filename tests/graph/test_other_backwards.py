@@ -37,13 +37,20 @@ def test_compiled_autograd_runs_a_hook_on_an_activation_that_is_recomputed(compi
     torch.testing.assert_close(x.grad, expected)
 
 
-def test_compiled_autograd_keeps_a_budget():
+def test_compiled_autograd_keeps_a_budget_and_says_that_it_is_not_checked():
     model, x, budget = Stack(depth=4), torch.randn(1024, 16), 2 * 2**20
-    run = compiled(model, budget=budget)
-    with compiled_autograd._enable(torch.compile(backend="aot_eager")):
+    run, compiler = (
+        compiled(model, budget=budget),
+        torch.compile(backend="aot_eager", fullgraph=True),
+    )
+    with (
+        compiled_autograd._enable(compiler),
+        pytest.warns(remat.BudgetWarning, match="compiled autograd") as caught,
+    ):
         for _ in range(3):
             model.zero_grad()
             peak = peak_bytes(lambda: run(x).backward())
+    assert [each.category for each in caught].count(remat.BudgetWarning) == 1
     assert 0.7 * budget <= peak <= budget
 
 

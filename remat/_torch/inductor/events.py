@@ -1,21 +1,26 @@
 """Reads the lines of Inductor's generated wrapper as plain events: allocations, kernels and frees.
 
-A line that is not known here may allocate, so it is an error.
+A line that is not known here may allocate, so it is an error. Sizes are read as expressions, so that one
+piece of code can be audited for any bounds on its symbols.
 """
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
+import sympy
 import torch
 from torch import fx
 from torch._inductor import ir
 from torch._inductor.codegen import wrapper
 
-from remat._torch import tree_leaves
-from remat._torch.inductor import V, buffer_bytes, size_hint
+from remat._torch import tree_leaves, tree_map_only
+from remat._torch.aot import expression_hint
+from remat._torch.inductor import V
 from remat._torch.inductor.patches import cannot_audit
 
 
@@ -101,8 +106,26 @@ _CALLS_THAT_HOLD_NOTHING = re.compile(
 _COLUMN_SUM = re.compile(r"(\w+) = (\w+)\[.*\]\.view\(.*\)\.\w+\(dim=0\)")
 
 
-def read(lines: Sequence[Any]) -> list[list[Event]]:
-    """Returns the events of each line."""
+@dataclass(frozen=True)
+class Code:
+    """The generated code of one graph."""
+
+    by_line: list[list[Event]]
+    outputs: list[str | None]  # the variable that holds each
+    shape_env: Any
+
+    @classmethod
+    def of(cls, lines: Sequence[Any]) -> "Code":
+        outputs = [_name(output) for output in V.graph.graph_outputs]
+        return cls(_read(lines), outputs, V.graph.sizevars.shape_env)
+
+    def events(self) -> list[Event]:
+        """Returns the events, with their sizes at the bounds that are being planned for."""
+        planned = functools.cache(lambda size: expression_hint(size, self.shape_env))
+        return tree_map_only(sympy.Expr, planned, list(chain.from_iterable(self.by_line)))
+
+
+def _read(lines: Sequence[Any]) -> list[list[Event]]:
     sums = [match for line in lines if isinstance(line, str) and (match := _COLUMN_SUM.match(line))]
     sharers = Counter(match[2] for match in sums)
     allocated = (line.node for line in lines if isinstance(line, wrapper.AllocateLine))
@@ -126,11 +149,6 @@ def read(lines: Sequence[Any]) -> list[list[Event]]:
                 _check_text(line)
             events.append([])
     return events[::-1]
-
-
-def output_names() -> list[str | None]:
-    """Returns the variable that holds each of the graph's outputs."""
-    return [_name(output) for output in V.graph.graph_outputs]
 
 
 def _of_line(line: Any) -> Iterator[Event]:
@@ -188,14 +206,15 @@ def _library_call(kernel: Any) -> Iterator[Event]:
 def _column_sum(name: str, workspace: Any, sharers: int) -> ColumnSum:
     """Describes a sum that ends a mix-order reduction, which has one per result in its workspace."""
     result = V.graph.get_buffer(name)
-    columns = size_hint(result.get_numel())
-    rows = size_hint(workspace.count) // (sharers * columns)
+    columns = result.get_numel()
+    rows = workspace.count // (sharers * columns)
     partials = Layout((rows, columns), (columns, 1), workspace.dtype, workspace.device)
     return ColumnSum(_allocation(result), partials)
 
 
 def _allocation(buffer: Any) -> Allocate:
-    return Allocate(buffer.get_name(), buffer_bytes(buffer), buffer.get_device())
+    nbytes = V.graph.get_allocation_storage_size(buffer) * buffer.get_dtype().itemsize
+    return Allocate(buffer.get_name(), nbytes, buffer.get_device())
 
 
 def _name(value: Any) -> str | None:
@@ -203,6 +222,5 @@ def _name(value: Any) -> str | None:
 
 
 def _layout(value: Any) -> Layout:
-    size = tuple(map(size_hint, value.get_size()))
-    stride = tuple(map(size_hint, value.get_stride()))
+    size, stride = tuple(value.get_size()), tuple(value.get_stride())
     return Layout(size, stride, value.get_dtype(), value.get_device())

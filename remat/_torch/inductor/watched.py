@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any, Protocol
 from unittest import mock
 
@@ -16,8 +16,8 @@ from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.exc import InductorError
 from torch.utils._sympy.functions import Identity
 
-from remat._torch.inductor import V, buffer_bytes, events, philox, scheduling
-from remat._torch.inductor.events import Event, Ran
+from remat._torch.inductor import V, buffer_bytes, philox, scheduling
+from remat._torch.inductor.events import Code, Event, Ran
 from remat._torch.inductor.patches import Hook, Patches, cannot_audit
 from remat.errors import RematError
 
@@ -43,8 +43,8 @@ class Auditor(Protocol):
     def reuse_rule(self, events: Sequence[Event]) -> Callable[[int, int, int], bool]:
         """Returns `may_reuse(freed, needed, nbytes)`, which takes two positions among the events."""
 
-    def conclude(self, events: Sequence[Event], outputs: Sequence[str | None]) -> tuple[str, bool]:
-        """Takes the final events. Returns its findings as one line, and whether to build kernels."""
+    def conclude(self, code: Code) -> tuple[str, bool]:
+        """Takes the final code. Returns its findings as one line, and whether to build kernels."""
 
 
 @dataclass(frozen=True)
@@ -160,8 +160,7 @@ def _watch(patches: Patches, auditor: Auditor) -> None:
         called = (node for node in scheduler.nodes if node.is_extern())
         if missed := next((node for node in called if node not in marked), None):
             raise cannot_audit(f"it did not show when {missed.get_name()} runs")
-        final = list(chain.from_iterable(events.read(code.lines)))
-        findings, builds = auditor.conclude(final, events.output_names())
+        findings, builds = auditor.conclude(Code.of(code.lines))
         code.header.writeline(_MARKER + findings)
         if not builds:
             scheduling.build_no_kernels()
@@ -172,10 +171,10 @@ def _watch(patches: Patches, auditor: Auditor) -> None:
 
 def _limit_reuse(patches: Patches, code: Any, auditor: Auditor) -> None:
     """Lets the auditor say which freed buffers wait for reuse, since Inductor ignores scratch space."""
-    by_line = events.read(code.lines)
-    starts = accumulate(map(len, by_line), initial=0)
+    draft = Code.of(code.lines)
+    starts = accumulate(map(len, draft.by_line), initial=0)
     positions = dict(zip(map(id, code.lines), starts, strict=False))
-    may_reuse = auditor.reuse_rule(list(chain.from_iterable(by_line)))
+    may_reuse = auditor.reuse_rule(draft.events())
 
     def reuses() -> int:
         return sum(isinstance(line, wrapper.ReuseLine) for line in code.lines)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from remat._torch import aot, tree_map
 from remat._torch.inductor.events import (
     Alias,
     Allocate,
+    Code,
     ColumnSum,
     Event,
     Free,
@@ -53,19 +54,26 @@ class MemoryProfile:
 
     peak: int
     outputs: list[tuple[int, int]]  # the storage and size of each
+    code: Code | None = field(default=None, repr=False)  # None if it came from a cache
+
+    @classmethod
+    def of(cls, code: Code, live_ins: LiveIns) -> MemoryProfile:
+        liveness = _Liveness(live_ins, code.events())
+        return cls(max(liveness.memory), list(map(liveness.storage_of, code.outputs)), code)
 
     @classmethod
     def parse(cls, findings: str) -> MemoryProfile:
-        fields = json.loads(findings)
-        return cls(fields["peak"], [tuple(output) for output in fields["outputs"]])
+        peak, outputs = json.loads(findings)
+        return cls(peak, [tuple(output) for output in outputs])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Auditor:
     """Audits one compile, and asks `builds` whether its kernels are worth building."""
 
     live_ins: LiveIns
     builds: Callable[[MemoryProfile], bool]
+    profile: MemoryProfile | None = None  # once it has seen the code
 
     def reuse_rule(self, events: Sequence[Event]) -> Callable[[int, int, int], bool]:
         """Returns the rule that a freed buffer may wait for reuse only if the peak does not rise."""
@@ -82,10 +90,9 @@ class Auditor:
 
         return may_reuse
 
-    def conclude(self, events: Sequence[Event], outputs: Sequence[str | None]) -> tuple[str, bool]:
-        liveness = _Liveness(self.live_ins, events)
-        profile = MemoryProfile(max(liveness.memory), list(map(liveness.storage_of, outputs)))
-        return json.dumps(asdict(profile)), self.builds(profile)
+    def conclude(self, code: Code) -> tuple[str, bool]:
+        self.profile = profile = MemoryProfile.of(code, self.live_ins)
+        return json.dumps([profile.peak, profile.outputs]), self.builds(profile)
 
 
 class _Liveness:

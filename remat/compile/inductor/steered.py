@@ -38,8 +38,11 @@ def compile_steered(
     transfers = offload.OFFLOAD_START, offload.OFFLOAD_WAIT, offload.RELOAD_START
     is_gpu = live_ins.model.is_gpu
     steering = Steering(repr(key), _far_reaching, flush_bytes, live_ins.owned, transfers, is_gpu)
-    compiled, found = compile_watched(gm, inputs, steering, Auditor(live_ins, builds), **options)
-    return compiled, MemoryProfile.parse(found) if found else MemoryProfile(live_ins.total, [])
+    auditor = Auditor(live_ins, builds)
+    compiled, found = compile_watched(gm, inputs, steering, auditor, **options)
+    if not found:
+        return compiled, MemoryProfile(live_ins.total, [])
+    return compiled, auditor.profile or MemoryProfile.parse(found)
 
 
 def keep_saved_layouts(forward: fx.Graph) -> None:

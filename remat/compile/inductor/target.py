@@ -25,6 +25,7 @@ from remat.graph import nodes
 from remat.passes import offload
 from remat.passes.lower import gradient_copy_bytes
 from remat.passes.target import TargetInfo
+from remat.passes.transfers import INCOMING_KEY
 from remat.plan.objective import Usage
 
 _NO_CUDA_GRAPHS = (
@@ -46,10 +47,17 @@ def compile_plan(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Ex
     passes, key = _Passes(plan, peaks), uuid.uuid4().hex
     front_end = functools.partial(inductor.front_end, compile_pass=passes.compile, cache_key=key)
     has_hooks = any(map(backward.is_hook_state, graphs[1].graph.nodes))
+    is_sized = any(map(_is_sized, (node for gm in graphs for node in gm.graph.nodes)))
     code = finish(functools.partial(front_end, compiles_backward=not has_hooks), graphs)
     # A backward that calls hooks is compiled by compiled autograd, and so is only simulated.
     usage = plan.solution.usage if has_hooks else passes.usage()
-    return Executable(usage, code if usage.peak in peaks else None, key)
+    audit = passes.usage_for if passes.has_code and not (has_hooks or is_sized) else None
+    return Executable(usage, code if usage.peak in peaks else None, key, audit)
+
+
+def _is_sized(node: fx.Node) -> bool:
+    """Returns whether the audit of a node uses a figure that holds only for its plan's bounds."""
+    return SCRATCH_KEY in node.meta or INCOMING_KEY in node.meta
 
 
 def _audit_only(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Executable:
@@ -90,10 +98,16 @@ class _Passes:
         self._live_ins = LiveIns(lowered.model, lowered.model.allocator.scalars)
         self._profiles: list[MemoryProfile] = []
         self._output_names: list[str] = []
+        self._tangents: list[fx.Node] = []
+
+    @property
+    def has_code(self) -> bool:
+        return all(profile.code for profile in self._profiles)
 
     def compile(self, gm: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         if options.get("is_backward"):
-            self._live_ins = self._after_forward(gm)
+            self._tangents = list(filter(aot.is_tangent, gm.graph.nodes))
+            self._live_ins = self._after_forward()
         else:
             outputs = tree_leaves(gm.graph.output_node().args)
             self._output_names = [getattr(output, "name", "") for output in outputs]
@@ -113,17 +127,26 @@ class _Passes:
         peak = max(backward.peak - live_ins.fixed, distinct_bytes(backward.outputs) + self._copies)
         return Usage(self._profiles[0].peak, saved, peak, self._plan.solution.price, live_ins.fixed)
 
+    def usage_for(self, plan: Plan) -> Usage:
+        """Audits the same code for a plan that has the same graphs, at that plan's sizes."""
+        other, (forward, backward) = _Passes(plan, range(0)), (p.code for p in self._profiles)
+        assert forward and backward
+        other._output_names, other._tangents = self._output_names, self._tangents
+        other._profiles.append(MemoryProfile.of(forward, other._live_ins))
+        other._live_ins = other._after_forward()
+        return other.usage(MemoryProfile.of(backward, other._live_ins))
+
     def _builds(self, profile: MemoryProfile) -> bool:
         if not self._profiles:  # of forward, it can only be known that its peak is too high
             return profile.peak < self._peaks.stop
         return self.usage(profile).peak in self._peaks
 
-    def _after_forward(self, backward: fx.GraphModule) -> LiveIns:
+    def _after_forward(self) -> LiveIns:
         outputs, model = self._profiles[0].outputs, self._plan.lowered.model
         with_caller = dict(outputs[: self._plan.lowered.joint.num_fwd_outputs])
         named = zip(self._output_names, outputs, strict=False)
         owned = {name: output for name, output in named if output[0] not in with_caller}
-        for index, node in enumerate(filter(aot.is_tangent, backward.graph.nodes)):
+        for index, node in enumerate(self._tangents):
             # The generated code frees inputs by name, so under another name one stays to the end.
             name = f"{node.name}, held by autograd" if aot.HOLDS_TANGENTS else node.name
             owned[name] = -1 - index, nodes.allocated_bytes(node, model.allocator)
