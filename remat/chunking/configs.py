@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import fx
 
@@ -67,7 +68,7 @@ def _simulate(loop: Loop, each: Slice, target: TargetInfo) -> tuple[int, float]:
     parts = [part for result in loop.results for part in result.parts]
     forward = set(body.graph.nodes)
     joint = JointGraph(body.graph, defaultdict(Annotation), len(parts), forward, set())
-    lowered = lower(joint, target)
+    lowered = lower(joint, replace(target, in_place=()))
     problem, model = lowered.problem, lowered.model
     memory = simulate(problem, tuple(range(len(problem.ops)))).memory
     adding = max((product_bytes(product, model, target.scratch) for product in added), default=0)

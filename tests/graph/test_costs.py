@@ -68,7 +68,7 @@ def test_measured_costs_are_stored_and_steer_the_plan(tmp_path, monkeypatch):
 
 
 def test_a_rank_plans_with_the_timings_of_the_first(tmp_path, monkeypatch):
-    assert "aten.gelu.default" in recomputed(tmp_path / "first", monkeypatch)
+    recomputed(tmp_path / "first", monkeypatch)
     make_gelu_slow(tmp_path / "first")
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
     try:

@@ -168,3 +168,15 @@ def test_across_graph_breaks():
     (2 * plain(ids)).backward()
     assert_same_gradients(model, plain)
     assert peak < 2.7 * TABLE
+
+
+def test_a_sliced_head_adds_its_gradient_in_place_too():
+    model, ids = Language(), torch.randint(WORDS, (512,))
+    plain = copy.deepcopy(model)
+    backend = remat.remat_backend(budget="min", slicing=True, compiler="aten")
+    model.compile(backend=backend)
+    for each in (model, plain) * 2:
+        each(ids).backward()
+    assert_same_gradients(model, plain)
+    assert "_to_grad(" in backend.graphs()
+    assert backend.report().graphs[0].sliced

@@ -120,21 +120,21 @@ class _Passes:
         self._profiles.append(profile)
         return compiled
 
-    def usage(self, backward: MemoryProfile | None = None) -> Usage:
+    def usage(self, last: MemoryProfile | None = None) -> Usage:
         """Returns the audited figures, with backward's from its compile unless they are given."""
-        live_ins, backward = self._live_ins, backward or self._profiles[1]
+        live_ins, last = self._live_ins, last or self._profiles[1]
         saved = distinct_bytes(entry for entry in live_ins.owned.values() if entry[0] > 0)
-        peak = max(backward.peak - live_ins.fixed, distinct_bytes(backward.outputs) + self._copies)
+        peak = max(last.peak - live_ins.fixed, distinct_bytes(last.outputs) + self._copies)
         return Usage(self._profiles[0].peak, saved, peak, self._plan.solution.price, live_ins.fixed)
 
     def usage_for(self, plan: Plan) -> Usage:
         """Audits the same code for a plan that has the same graphs, at that plan's sizes."""
-        other, (forward, backward) = _Passes(plan, range(0)), (p.code for p in self._profiles)
-        assert forward and backward
+        other, (first, last) = _Passes(plan, range(0)), (p.code for p in self._profiles)
+        assert first and last
         other._output_names, other._tangents = self._output_names, self._tangents
-        other._profiles.append(MemoryProfile.of(forward, other._live_ins))
+        other._profiles.append(MemoryProfile.of(first, other._live_ins))
         other._live_ins = other._after_forward()
-        return other.usage(MemoryProfile.of(backward, other._live_ins))
+        return other.usage(MemoryProfile.of(last, other._live_ins))
 
     def _builds(self, profile: MemoryProfile) -> bool:
         if not self._profiles:  # of forward, it can only be known that its peak is too high
