@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -125,7 +125,18 @@ def _faked(given: tuple[nn.Module, Any, Any], device: torch.device) -> tuple[nn.
 
 
 def _tensors_only(module: nn.Module, args: Any, output: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+    return _tensors_in(output)
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    """Returns the tensors in containers and in dataclasses, which need not be registered pytrees."""
+    found = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif is_dataclass(leaf):
+            found += _tensors_in([getattr(leaf, field.name) for field in fields(leaf)])
+    return found
 
 
 def _exported(model: nn.Module, args: Any, kwargs: Any, broken: Exception) -> nn.Module:

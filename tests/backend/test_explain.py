@@ -1,6 +1,7 @@
 """`explain` and `measure`, against a real step."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -23,6 +24,22 @@ def test_the_peak_is_that_of_a_real_step_and_nothing_is_allocated(compiler):
         < x.nbytes / 8
     )
     assert reports[0][1].peak_bytes == pytest.approx(measured_peak(model, x, **options)[0], rel=0.1)
+
+
+@dataclasses.dataclass
+class Result:
+    loss: torch.Tensor
+
+
+class InADataclass(Stack):
+    def forward(self, x):
+        return {"result": Result(super().forward(x))}
+
+
+def test_a_loss_is_found_in_a_dataclass():
+    x = torch.randn(64, 16)
+    plain, wrapped = (remat.explain(kind(2), x, compiler="aten") for kind in (Stack, InADataclass))
+    assert wrapped.peak_bytes == plain.peak_bytes
 
 
 def test_it_gives_weights_optimizer_state_and_a_curve():
