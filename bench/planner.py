@@ -1,8 +1,10 @@
 """The planner alone: how close it comes to the optimum, and how it scales."""
 
 import contextlib
+import logging
 import statistics
 import time
+from logging.handlers import BufferingHandler
 
 import remat
 from bench.harness import progress
@@ -41,14 +43,18 @@ def optimality():
 
 
 def scaling():
-    """Graphs of about 20,000 nodes, planned for Inductor but not compiled. Tracing is not counted."""
+    """Graphs of about 20,000 nodes, planned for Inductor but not compiled.
+
+    The time runs from the traced graph to the emitted ones. A second figure gives the search alone.
+    """
     blocks, unrolled, rows = neox(92, width=48), rnn(1100), {}
     cases = [("repeated", blocks, budget, False) for budget in (0.3, "min")]
     cases += [("unrepeated", unrolled, budget, False) for budget in (0.3, "min")]
     cases += [("unrepeated, slicing", unrolled, 0.3, True)]
     for label, workload, budget, slicing in progress(cases, "planning"):
-        rows[f"{label}, {budget}"] = taken = _seconds_to_plan(workload, budget, slicing)
-        print(f"{label}, {budget}: {taken:.1f} s")
+        taken, searched = _seconds_to_plan(workload, budget, slicing)
+        rows[f"{label}, {budget}"] = {"seconds": taken, "search_seconds": searched}
+        print(f"{label}, {budget}: {taken:.1f} s, of which {searched:.1f} s search")
     return rows
 
 
@@ -57,7 +63,9 @@ class _PlannedError(remat.RematError):
 
 
 def _seconds_to_plan(workload, budget, slicing):
-    started = {}
+    started, log = {}, BufferingHandler(10**6)
+    logging.getLogger("remat").addHandler(log)
+    logging.getLogger("remat").setLevel(logging.DEBUG)
 
     def note(stage):
         started[stage] = time.perf_counter()
@@ -67,4 +75,7 @@ def _seconds_to_plan(workload, budget, slicing):
     with contextlib.suppress(_PlannedError):
         options = {"budget": budget, "slicing": slicing, "progress": note}
         remat.explain(workload.model, kwargs=workload.inputs, **options)
-    return started["trying other budgets"] - started["planning"]
+    logging.getLogger("remat").removeHandler(log)
+    stages = (record.args for record in log.buffer)
+    searched = sum(seconds for stage, seconds in stages if str(stage).startswith("solve"))
+    return started["trying other budgets"] - started["planning"], searched

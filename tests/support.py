@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 from collections import Counter
 from itertools import accumulate
 
@@ -94,6 +95,11 @@ def peak_bytes(step):
         step()
     events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def scalar_environment(**more):
+    """For a process of a test's own. Probing for vector instructions would take it half a minute."""
+    return os.environ | {"TORCHINDUCTOR_VEC_ISA_OK": "0"} | more
 
 
 def measured_peak(model, x, loss=lambda output: output, **options):

@@ -13,7 +13,7 @@ from torch import nn
 import remat
 from remat.testing import assert_same_step, graphs
 from tests.backend.training import Broken
-from tests.support import Stack, both_compilers
+from tests.support import Stack, both_compilers, scalar_environment
 
 
 class Stateful(nn.Module):
@@ -125,16 +125,15 @@ print(remat.testing.graphs(Stack(3, dropout=0.1), (torch.ones(512, 16),), budget
 """
 
 
-def test_the_text_is_the_same_in_another_process_and_no_kernel_is_built(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+def test_the_text_is_the_same_in_another_process_and_no_kernel_is_built(tmp_path):
+    environment = scalar_environment(TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
     theirs = subprocess.check_output(
-        [sys.executable, "-c", PROGRAM], cwd=Path(__file__).parents[1], text=True
+        [sys.executable, "-c", PROGRAM], cwd=Path(__file__).parents[1], env=environment, text=True
     )
     sources = [
         file for file in tmp_path.rglob("*.cpp") if re.search(r"\bkernel\(", file.read_text())
     ]
     assert sources == []
-    monkeypatch.undo()
     ours = graphs(Stack(3, dropout=0.1), (torch.ones(512, 16),), budget="min", slicing=True)
     assert theirs.strip() == ours
 

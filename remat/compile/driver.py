@@ -174,8 +174,13 @@ class GraphUnit:
 
     def audit(self, objective: Objective) -> CompiledPlan:
         """Returns a plan with its exact figures. Unless it has been compiled, it cannot run."""
+        if objective in self.plans:
+            return self.plans[objective]
+        if self._source.target.is_exact:
+            with self._surroundings():
+                return self._described(self.planner.plan(objective), None, is_least=False)
         trial = Round(objective, limit=-1)  # which no peak is within, so nothing is built
-        return self.plans.get(objective) or self._load(trial) or self._run_round(trial)
+        return self._load(trial) or self._run_round(trial)
 
     def preview(self, objective: Objective) -> CompiledPlan:
         """Returns a plan without compiling anything. Unless it is ready, its figures are estimates."""
@@ -238,10 +243,10 @@ class GraphUnit:
             self.plans.setdefault(MinSaved(), compiled)  # it was not let off as negligible
         return self.plans.setdefault(objective, compiled)
 
-    def _described(self, plan: Plan, graphs: Graphs, *, is_least: bool) -> CompiledPlan:
+    def _described(self, plan: Plan, graphs: Graphs | None, *, is_least: bool) -> CompiledPlan:
         report, usage = describe(plan, is_least=is_least), plan.solution.usage
         report = replace(report, sizes=self._labelled | report.sizes)
-        text = listing(forward=graphs[0], backward=graphs[1])
+        text = listing(forward=graphs[0], backward=graphs[1]) if graphs else ""
         return CompiledPlan(usage, usage, report, text, self.bounds, plan.whole.cost)
 
     @contextlib.contextmanager

@@ -6,16 +6,22 @@ It is seeded and bounded by a count of its work, so the same problem always give
 
 import math
 import random
+from collections.abc import Iterator
 
 from remat.plan.evict import Eviction, evict_banned
 from remat.plan.problem import Ban, Problem, Schedule
+from remat.plan.segments import saving_only_at_cuts
 from remat.plan.sweep import Bias, by_rate, sweep
 from remat.plan.timeline import Timeline
 
 MAX_EXTRA_FORWARDS = 3.0
 _RESOLUTION = 0.01  # of the least peak
 _PATIENCE, _STALL = 200, 20  # rounds without a gain
-_LARGE = 300  # ops
+_LARGE, _LONG = 300, 2000  # ops
+_DESCENT, _DESCENT_STEPS = (
+    3 / 4,
+    400_000,
+)  # of a long problem's peak in a round, and the work in all
 _ROUGHNESS = 24  # a rough search spends this many times less on improving its plan
 
 
@@ -41,8 +47,7 @@ def nearest(problem: Problem, budget: int, room: int) -> Schedule:
 
 def fitting(problem: Problem, budget: int, room: int, *, rough: bool = False) -> Schedule | None:
     """Returns the fastest schedule found that fits and leaves all of `room`, if there is one."""
-    for variant in _variants(problem):
-        timeline = _start(variant)
+    for timeline in _starts(problem):
         timeline.leave_room(room)
         if _fit(timeline, budget, tries=2 if rough else 6):
             _improve(timeline, budget, rough=rough)
@@ -61,6 +66,19 @@ def _variants(problem: Problem) -> list[Problem]:
     if any(value.save_ban is Ban.SOFT for value in problem.values):
         return [problem, problem.without_soft_save_bans()]
     return [problem]
+
+
+def _starts(problem: Problem) -> Iterator[Timeline]:
+    for variant in _variants(problem):
+        yield _start(variant)
+        if len(problem.ops) > _LONG:
+            yield _in_segments(variant)
+
+
+def _in_segments(problem: Problem) -> Timeline:
+    timeline, repeats = _start(problem), _start(saving_only_at_cuts(problem)).repeats
+    timeline.edit(repeats - timeline.repeats, timeline.repeats - repeats)
+    return timeline
 
 
 def _start(problem: Problem) -> Timeline:
@@ -93,20 +111,38 @@ def _fit(timeline: Timeline, budget: int, tries: int) -> bool:
 
 
 def _least(problem: Problem) -> Timeline:
-    return min(map(_bisect, _variants(problem)), key=lambda timeline: timeline.peak)
+    search = _descend if len(problem.ops) > _LONG else _bisect
+    return min(map(search, _variants(problem)), key=lambda timeline: timeline.peak)
 
 
 def _bisect(problem: Problem) -> Timeline:
-    best = _start(problem)
-    too_low = floor(problem) - 1
-    while best.peak - too_low > max(1, _RESOLUTION * best.peak):
-        budget = max(too_low + 1, math.isqrt(max(too_low, 1) * best.peak))
+    best, too_low = _start(problem), floor(problem) - 1
+    is_start = True
+    while (budget := _between(too_low, best.peak)) is not None:
         fresh = _start(problem)
         if _fit(fresh, budget, tries=2):
-            best = fresh
-        elif not _fit(best, budget, tries=2):
+            best, is_start = fresh, False
+        elif is_start or not _fit(best, budget, tries=2):
             too_low = budget
     return best
+
+
+def _descend(problem: Problem) -> Timeline:
+    """Lowers one timeline's peak a little at a time, since a long sweep is dear, most of all to fail."""
+    best = min(_start(problem), _in_segments(problem), key=lambda timeline: timeline.peak)
+    too_low = floor(problem) - 1
+    while best.steps < _DESCENT_STEPS and (budget := _between(too_low, best.peak)):
+        budget = max(budget, int(_DESCENT * best.peak))
+        if not _fit(best, budget, tries=2):
+            too_low = budget
+    return best
+
+
+def _between(too_low: int, peak: int) -> int | None:
+    """Returns the next budget to try, or None if the two are close enough."""
+    if peak - too_low <= max(1, _RESOLUTION * peak):
+        return None
+    return max(too_low + 1, math.isqrt(max(too_low, 1) * peak))
 
 
 def floor(problem: Problem) -> int:

@@ -47,7 +47,9 @@ class Timeline:
         self.steps = 0  # work done so far, by which the search is bounded
 
         self._scratch = [op.scratch for op in ops]
+        self._in_place = [op.in_place for op in ops]
         self._stages = [list(times) for times in self.runs]
+        self._lifetimes: list[set[tuple[int, int]]] = [set() for _ in problem.values]
         self._allocated: defaultdict[int, int] = defaultdict(int)
         self._freed: defaultdict[int, int] = defaultdict(int)
         self._stale = set(range(width))
@@ -56,7 +58,7 @@ class Timeline:
         for (time,), op in zip(self.runs, ops, strict=True):
             for value in dict.fromkeys(op.inputs):
                 self.reads[value].append(time)
-        self._account(range(len(problem.values)), 1)
+        self._account(range(len(problem.values)))
 
     def schedule(self) -> Schedule:
         return tuple(time % self.width for stage in self._stages for time in stage)
@@ -83,7 +85,7 @@ class Timeline:
         following = bisect_right(runs, time)
         born = runs[following - 1]
         end = bisect_left(reads, runs[following]) if following < len(runs) else len(reads)
-        return born, max(reads[end - 1], born) if end else born
+        return born, reads[end - 1] if end and reads[end - 1] > born else born
 
     def is_with_caller(self, value: int, born: int) -> bool:
         return self.problem.values[value].returned and not self.is_repeat(born)
@@ -149,7 +151,6 @@ class Timeline:
         touched: set[int] = set()
         for time in (*add, *remove):
             touched.update(self.replay_reads[time % width], ops[time % width].outputs)
-        self._account(touched, -1)
         for times, sign, change in ((remove, -1, list.remove), (add, 1, insort)):
             for time in times:
                 stage, op = divmod(time, width)
@@ -161,32 +162,36 @@ class Timeline:
                 self._stale.add(stage)
         self.repeats.difference_update(remove)
         self.repeats.update(add)
-        self._account(touched, 1)
+        self._account(touched)
 
-    def _account(self, values: Iterable[int], sign: int) -> None:
+    def _account(self, values: Iterable[int]) -> None:
+        """Brings what is allocated and freed at each time up to date with these values' lifetimes."""
+        lifetime, width = self.lifetime, self.width
         for value in values:
-            size = sign * self.problem.sizes[value]
-            for born in self.runs[self.producer[value]]:
-                self._allocated[born] += size
-                self._stale.add(born // self.width)
+            old, size = self._lifetimes[value], self.problem.sizes[value]
+            new = {lifetime(value, born) for born in self.runs[self.producer[value]]}
+            self._lifetimes[value] = new
+            for span in old ^ new:
+                (born, last_read), change = span, size if span in new else -size
+                self._allocated[born] += change
+                self._stale.add(born // width)
                 if not self.is_with_caller(value, born):
-                    last_read = self.lifetime(value, born)[1]
-                    self._freed[last_read] += size
-                    self._stale.add(last_read // self.width)
+                    self._freed[last_read] += change
+                    self._stale.add(last_read // width)
 
     def _rise(self, time: int) -> int:
         op = time % self.width
-        in_place = self.problem.ops[op].in_place
-        reused = in_place and min(in_place, self._freed[time])
+        reused = self._in_place[op] and min(self._in_place[op], self._freed[time])
         return self._allocated[time] + self._scratch[op] - reused
 
     def _fresh_profile(self) -> Profile:
-        summaries = {}
+        summaries, allocated, freed = {}, self._allocated, self._freed
         for stage in self._stale:
             held = rise = 0
             for time in self._stages[stage]:
-                rise = max(rise, held + self._rise(time))
-                held += self._allocated[time] - self._freed[time]
+                if (top := held + self._rise(time)) > rise:
+                    rise = top
+                held += allocated[time] - freed[time]
             summaries[stage] = held, rise
         self._profile.update(summaries)
         self._stale.clear()

@@ -1,7 +1,6 @@
 """The backend as a whole: its arguments, graphs with no backward, and PyTorch's caches."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from functorch.compile import aot_function, nop
 
 import remat
-from tests.support import Stack, aten, both_compilers, ops_run
+from tests.support import Stack, aten, both_compilers, ops_run, scalar_environment
 
 
 @pytest.mark.parametrize(
@@ -79,7 +78,7 @@ for recompute, budget in json.loads(sys.argv[1]):
     torch.compiler.reset()
     counters.clear()
     backend = remat.remat_backend(policy, budget=budget)
-    loss = torch.compile(Stack(depth=3), backend=backend)(torch.randn(512, 16))
+    loss = torch.compile(Stack(depth=2), backend=backend)(torch.randn(512, 16))
     seen = {"hits": counters["aot_autograd"]["autograd_cache_hit"], "report": backend.report().to_dict()}
     print(json.dumps({**seen, "matmuls": ops_run(loss.backward)["addmm"]}))
 """
@@ -87,7 +86,7 @@ for recompute, budget in json.loads(sys.argv[1]):
 
 def test_a_second_process_hits_the_cache_and_is_never_served_a_stale_graph(tmp_path):
     def run(*compiles):
-        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        environment = scalar_environment(TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
         command = [sys.executable, "-c", PROGRAM, json.dumps(compiles)]
         output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
         return [json.loads(line) for line in output.splitlines()]

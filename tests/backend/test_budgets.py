@@ -41,7 +41,7 @@ class TiedLanguageModel(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(256, 32)
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(32, 2, 128, batch_first=True) for _ in range(3)
+            nn.TransformerEncoderLayer(32, 2, 128, batch_first=True) for _ in range(2)
         )
 
     def forward(self, ids):

@@ -1,12 +1,13 @@
 """Two real processes over gloo on loopback. They check their gradients against runs without remat."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import scalar_environment
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -19,7 +20,7 @@ def ranks(tmp_path_factory):
         subprocess.Popen(
             [sys.executable, "-m", "tests.backend.ranks", str(rank), folder],
             cwd=Path(__file__).parents[2],
-            env=os.environ | loopback,
+            env=scalar_environment(**loopback),
         )
         for rank in range(2)
     ]

@@ -1,3 +1,4 @@
+import math
 import random
 from collections import Counter
 from dataclasses import replace
@@ -7,7 +8,7 @@ import pytest
 from remat.plan.min_cut import min_cut
 from remat.plan.problem import Ban, Op, Problem, Value
 from remat.plan.reorder import reorder
-from remat.plan.search import MAX_EXTRA_FORWARDS, fastest, smallest
+from remat.plan.search import MAX_EXTRA_FORWARDS, _in_segments, _start, fastest, fitting, smallest
 from remat.plan.simulate import check
 from remat.plan.timeline import Timeline
 from tests.plan.problems import chain, least_added_cost, random_step
@@ -46,6 +47,24 @@ def test_the_least_peak_stops_at_three_extra_forward_passes():
 
 def test_a_budget_out_of_reach_gives_the_smallest_schedule():
     assert fastest(chain(6), 1) == smallest(chain(6))
+
+
+def test_a_long_chain_is_recomputed_in_segments():
+    length = 1500
+    problem, by_hand = chain(length), 10 * 2 * (math.isqrt(length) + 2)
+    assert check(problem, smallest(problem, rough=True)).peak <= by_hand
+    found = check(problem, fitting(problem, 10 * length // 3, 0, rough=True))
+    assert found.peak <= 10 * length // 3
+    assert found.added_cost <= 0.7 * length
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_segments_keep_every_hard_ban(seed):
+    rng, problem = random.Random(seed), random_step(seed, 200)
+    repeat, save = (rng.sample(range(half, 199, 2), 10) for half in range(2))
+    problem = with_bans(problem, [(i, Ban.HARD) for i in repeat], [(i, Ban.HARD) for i in save])
+    plain, segmented = (check(problem, f(problem).schedule()) for f in (_start, _in_segments))
+    assert segmented.peak < plain.peak / 2
 
 
 def test_room_is_left_between_the_passes():
