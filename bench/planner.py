@@ -45,16 +45,16 @@ def optimality():
 def scaling():
     """Graphs of about 20,000 nodes, planned for Inductor but not compiled.
 
-    The time runs from the traced graph to the emitted ones. A second figure gives the search alone.
+    Planning is lowering and searching. The second figure adds emitting, and tracing any more pieces.
     """
     blocks, unrolled, rows = neox(92, width=48), rnn(1100), {}
     cases = [("repeated", blocks, budget, False) for budget in (0.3, "min")]
     cases += [("unrepeated", unrolled, budget, False) for budget in (0.3, "min")]
     cases += [("unrepeated, slicing", unrolled, 0.3, True)]
     for label, workload, budget, slicing in progress(cases, "planning"):
-        taken, searched = _seconds_to_plan(workload, budget, slicing)
-        rows[f"{label}, {budget}"] = {"seconds": taken, "search_seconds": searched}
-        print(f"{label}, {budget}: {taken:.1f} s, of which {searched:.1f} s search")
+        planning, in_all = _seconds_to_plan(workload, budget, slicing)
+        rows[f"{label}, {budget}"] = {"seconds": planning, "seconds_in_all": in_all}
+        print(f"{label}, {budget}: {planning:.1f} s, and {in_all:.1f} s in all", flush=True)
     return rows
 
 
@@ -77,5 +77,5 @@ def _seconds_to_plan(workload, budget, slicing):
         remat.explain(workload.model, kwargs=workload.inputs, **options)
     logging.getLogger("remat").removeHandler(log)
     stages = (record.args for record in log.buffer)
-    searched = sum(seconds for stage, seconds in stages if str(stage).startswith("solve"))
-    return started["trying other budgets"] - started["planning"], searched
+    planning = sum(t for stage, t in stages if stage == "lower" or str(stage).startswith("solve"))
+    return planning, started["trying other budgets"] - started["planning"]

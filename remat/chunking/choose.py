@@ -1,5 +1,6 @@
 """Chooses the chunk regions of a joint graph, widest first, and the axis to slice each along."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -67,7 +68,11 @@ def _regions(rewriter: GraphRewriter, width: int) -> Iterator[ChunkRegion]:
     for seed in [seed for seed in _seeds(rewriter.joint) if nodes.numel(seed) == width]:
         if not seed.users or op_of(seed) in tried:
             continue
-        options = list(_options(rewriter, seed))
+        options = []
+        for region, length in _regions_around(rewriter, seed):
+            if region.is_too_long:
+                return  # so many tensors of this width stay whole that slicing a few gains nothing
+            options.append(_Option(region, region.groups()[0], length))
         useful = [option for option in options if option.hides(width)]
         best = min(useful, key=lambda option: option.rank(nodes.nbytes(seed)), default=None)
         for option in [best] if best else options:
@@ -91,9 +96,10 @@ class _Option:
 
     def _is_frugal(self) -> bool:
         """Limits recomputing: on a wide residual stream, each loop would redo all earlier layers."""
-        ops = [op for group in self.groups for op in group.ops]
-        repeats_little = len(ops) <= _MAX_OPS * len(set(ops))
-        return repeats_little and sum(map(flops, ops)) <= _MAX_FLOPS * sum(map(flops, set(ops)))
+        runs = Counter(op for group in self.groups for op in group.ops)
+        if runs.total() > _MAX_OPS * len(runs):
+            return False
+        return sum(flops(op) * (count - _MAX_FLOPS) for op, count in runs.items()) <= 0
 
     def _obeys(self, group: LoopGroup) -> bool:
         joint = self.region.rewriter.joint
@@ -115,8 +121,8 @@ class _Option:
         return 8 * memory // seed_bytes, len(self.groups), sum(map(nodes.nbytes, again))
 
 
-def _options(rewriter: GraphRewriter, seed: fx.Node) -> Iterator[_Option]:
-    """Yields each way to slice around `seed`, with and without half-size tensors such as a gate."""
+def _regions_around(rewriter: GraphRewriter, seed: fx.Node) -> Iterator[tuple[ChunkRegion, int]]:
+    """Yields each region around `seed` and its length, with and without half-size tensors."""
     half = nodes.numel(seed) // 2
     around = _wide_around(seed, half)
     has_halves = any(nodes.numel(tensor) == half for tensor in around)
@@ -130,7 +136,7 @@ def _options(rewriter: GraphRewriter, seed: fx.Node) -> Iterator[_Option]:
                     continue
                 regions.append(region := ChunkRegion(rewriter, tensor, axis, width))
                 if op_of(seed) in region.mappings and 4 * (region.margin + 1) <= max(length, 4):
-                    yield _Option(region, region.groups()[0], length)
+                    yield region, length
 
 
 def _wide_around(seed: fx.Node, width: int) -> list[fx.Node]:

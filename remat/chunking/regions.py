@@ -18,6 +18,8 @@ from remat.plan.problem import Ban
 
 Operand = tuple[fx.Node, Axis | None]
 
+MAX_REGION_OPS = 2000  # beyond which a loop's body would take minutes to trace and compile
+
 
 def op_of(tensor: fx.Node) -> fx.Node:
     return nodes.first_input(tensor) if tensor.target is operator.getitem else tensor
@@ -54,7 +56,7 @@ class ChunkRegion:
         self.rewriter, self.width = rewriter, width
         self.mappings: dict[fx.Node, AxisMapping] = {}
         self._pending, seen = [(seed, axis)], set()
-        while self._pending:
+        while self._pending and not self.is_too_long:
             tensor, axis = self._pending.pop()
             if tensor not in seen:
                 seen.add(tensor)
@@ -63,6 +65,11 @@ class ChunkRegion:
                 if op in self.mappings and not is_free(op):
                     self._admit_readers(tensor)
         self._start_at_zero()
+
+    @property
+    def is_too_long(self) -> bool:
+        """Returns whether the region was given up before it was complete."""
+        return len(self.mappings) > MAX_REGION_OPS
 
     @property
     def _axes(self) -> list[Axis]:
@@ -129,7 +136,7 @@ class ChunkRegion:
         def shifted(axes: tuple[Axis | None, ...]) -> tuple[Axis | None, ...]:
             return tuple(a and replace(a, skip=a.skip - skip, trim=a.trim - trim) for a in axes)
 
-        for op, mapping in self.mappings.items():
+        for op, mapping in self.mappings.items() if skip or trim else ():
             self.mappings[op] = AxisMapping(shifted(mapping.operands), shifted(mapping.results))
 
     def _admit(self, op: fx.Node, place: int, axis: Axis) -> None:

@@ -213,6 +213,21 @@ def test_a_head_after_a_graph_break_is_sliced():
     assert assert_right_and_within(Broken(), tokens(), **QUARTER).sliced
 
 
+@pytest.mark.parametrize(("most", "is_sliced"), [(2000, True), (10, False)])
+def test_a_region_that_is_too_long_stays_whole(most, is_sliced, monkeypatch):
+    monkeypatch.setattr("remat.chunking.regions.MAX_REGION_OPS", most)
+    weight = torch.randn(16, 16, requires_grad=True)
+
+    def unrolled(h):
+        for _ in range(6):
+            h = (h @ weight).tanh()
+        return h.square().mean()
+
+    options = {"budget": "min", "slicing": True, "compiler": "aten"}
+    text = remat.testing.graphs(unrolled, (torch.randn(4096, 16),), **options)
+    assert ("loop" in text) == is_sliced
+
+
 def test_the_report_shows_what_was_sliced():
     report = measured_peak(Head(), tokens(), **QUARTER)[1]
     assert "sliced in 16" in str(report)
