@@ -17,7 +17,7 @@ from remat.capture.remap import FqnRemap
 from remat.compile.driver import Source
 from remat.graph import nodes
 from remat.graph.annotations import Annotation, Site
-from remat.plan.objective import UNLIMITED, Fastest, MinPeak, MinSaved, Objective, Usage
+from remat.plan.objective import UNLIMITED, Fastest, MinPeak, MinSaved, Objective, PeakLimit, Usage
 from remat.runtime.captured import CapturedGraph, Extent
 from remat.runtime.shapes import Sizes
 from remat.runtime.split import Gradients, PieceCall, Split
@@ -64,6 +64,14 @@ class Layouts:
     def first(self, gradients: Gradients) -> Layout:
         """Returns the layout that is best if the budget allows it."""
         return next(self._preferred(gradients))
+
+    def first_may_fit(self, bounds: Sizes, limit: int, gradients: Gradients) -> bool:
+        """Returns whether the first layout has a plan within a limit, by its estimates."""
+        if (first := self.first(gradients)) is not None:
+            return self._peak(first, bounds, gradients, MinSaved()) <= limit
+        room = max(limit - gradients.carried, 1)
+        usage = self.whole.at(bounds).estimate(PeakLimit(room))
+        return usage is not None and usage.peak <= room
 
     def fitting(
         self,

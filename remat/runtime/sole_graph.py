@@ -20,6 +20,7 @@ from remat.runtime.step import ONE_CALL
 from remat.runtime.step_plan import StepPlan
 
 LOSS_TERMS = 4  # allowed for in a loss that has not been seen yet
+_SHARES_OF_HEADROOM = 1, 1 / 2, 1 / 4
 
 
 def plan_first_step(graph: Layouts, budget: BudgetResolver, carried: int) -> StepPlan | None:
@@ -41,7 +42,7 @@ def plan_with_headroom(
 ) -> StepPlan | None:
     """Plans for larger sizes, or failing that for these. Returns None if only `carried` is too much."""
     asked = budget.resolve(graph.whole.weight_bytes)
-    tries = [(graph.whole.shapes.widen(sizes, headroom), asked), (sizes, asked)]
+    tries = [(_roomiest(graph, sizes, headroom, asked, Gradients(carried)), asked), (sizes, asked)]
     # A small batch is mostly gradients, so a fraction of its own peak may be too little.
     if budget.granted:
         tries.append((sizes, Bytes(budget.granted)))
@@ -64,6 +65,24 @@ def plan_with_headroom(
     if isinstance(asked, Share):
         budget.granted = max(budget.granted, found.limit)
     return found if budget.binds else replace(found, limit=UNLIMITED, report=None)
+
+
+def _roomiest(
+    graph: Layouts,
+    sizes: Sizes,
+    headroom: float,
+    budget: Bytes | Share | Least,
+    gradients: Gradients,
+) -> Sizes:
+    """Returns the widest bounds that fit by estimates, so that no compile is spent on finding out."""
+    shapes = graph.whole.shapes
+    for share in (1,) if shapes.are_declared else _SHARES_OF_HEADROOM:
+        bounds = shapes.widen(sizes, share * headroom)
+        if bounds == sizes or not isinstance(budget, Bytes):
+            return bounds
+        if graph.first_may_fit(bounds, budget.count, gradients):
+            return bounds
+    return sizes
 
 
 def plan_sole_graph(

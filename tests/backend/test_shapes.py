@@ -45,6 +45,17 @@ def test_a_hundred_lengths_take_few_compiles(order, wrap, most):
     assert compiles() - before <= most
 
 
+def test_a_batch_that_cannot_double_still_gets_some_headroom():
+    largest = Training(Stack(4), whole, budget="min").steps(rows(2000))[-1]
+    torch.compiler.reset()
+    training = Training(Stack(4), whole, budget=int(1.7 * largest))
+    for count in (300, 400, 2000):
+        training.step(rows(count))
+    before = compiles()
+    assert training.step(rows(2600)) <= 1.7 * largest
+    assert compiles() == before
+
+
 @both_compilers
 def test_larger_sizes_reuse_the_code_of_an_equal_schedule(compiler):
     training = Training(Stack(2), budget=4 * BUDGET, compiler=compiler)
