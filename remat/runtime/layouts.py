@@ -109,7 +109,9 @@ class Layouts:
     def _preferred(self, gradients: Gradients) -> Iterator[Layout]:
         """Yields the layouts from the finest to the whole."""
         if self._may_split:
-            is_deep = self._blocks.are_many or self._blocks.are_asked_for
+            # Inductor keeps images channels-last within a graph, and would transpose them at each cut.
+            is_dear = self._blocks.convolve_images and self.whole.source.target.info.fix_layout
+            is_deep = (self._blocks.are_many and not is_dear) or self._blocks.are_asked_for
             positions = self._at_blocks if is_deep else []
             groups = in_groups(positions) if positions else []
             if self._is_heavy(gradients):

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
+import torch
 from torch import fx
 
 from remat._torch import aot, dynamo
@@ -17,6 +18,7 @@ _MANY = 4  # repeats. A module that has fewer, such as one of two towers, is ope
 _DEEP_REPEATS, _DEEP_CALLS = 10, 60  # from which compiling each block once is worth a split
 _QUICK_CALLS = 400  # of a piece that is still quick to plan and compile
 _WEIGHT_PIECES = 8
+_CONVOLUTIONS = torch.conv2d, torch.conv_transpose2d, torch.convolution
 
 
 class Blocks:
@@ -27,6 +29,8 @@ class Blocks:
         self.kinds = list(self._outermost(_module_calls(calls)))
         starts = (calls[span.start] for kind in self.kinds for span in kind)
         self.are_asked_for = any(NESTED_KEY in node.meta for node in starts)
+        members = (calls[index] for kind in self.kinds for index in kind[0])
+        self.convolve_images = any(node.target in _CONVOLUTIONS for node in members)
 
     @property
     def are_many(self) -> bool:

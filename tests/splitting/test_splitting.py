@@ -81,6 +81,17 @@ def test_below_the_sum_of_the_blocks_inputs_some_of_them_are_dropped(depth):
     assert ("# piece" in training.backend.graphs()) == (depth > DEPTH)
 
 
+@both_compilers
+def test_blocks_of_convolutions_stay_whole_where_the_compiler_chooses_their_layout(compiler):
+    def block():
+        return nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.Tanh(), nn.Softsign(), nn.ReLU())
+
+    model = nn.Sequential(*(block() for _ in range(DEPTH + 2)))
+    report = remat.explain(model, torch.randn(8, 4, 16, 16), compiler=compiler)
+    is_split = any(tensor.reason == "a later block's input" for tensor in report.tensors)
+    assert is_split == (compiler == "aten")
+
+
 def test_a_budget_that_cannot_be_met_names_one_that_can():
     with pytest.raises(remat.BudgetError) as caught:
         Training(Stack(DEPTH), budget=UNIT).run(rows(N))
