@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 OTHER_TORCHES := 2.11 2.12 2.14 2.15 2.16
 
-.PHONY: test test-cuda lint demo examples bench format versions
+.PHONY: test test-slow test-cuda lint demo examples bench format versions
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest -q -n 2 -m slow
 
 # On a real GPU if there is one, and otherwise on the dry one. The environment takes about 6 GB.
 test-cuda: build/cuda/installed

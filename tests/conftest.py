@@ -4,9 +4,15 @@ import pytest
 import torch
 
 from tests.cuda import dry
+from tests.slow import SLOW
 
 if dry.is_active():
     dry.prepare()
+
+
+def pytest_itemcollected(item):
+    if item.nodeid in SLOW:
+        item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):
