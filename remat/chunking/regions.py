@@ -132,11 +132,13 @@ class ChunkRegion:
         """Renumbers positions, which began at the seed's. Other tensors may extend past its ends."""
         skip = min((axis.skip for axis in self._axes), default=0)
         trim = min((axis.trim for axis in self._axes), default=0)
+        if not (skip or trim):
+            return
 
         def shifted(axes: tuple[Axis | None, ...]) -> tuple[Axis | None, ...]:
             return tuple(a and replace(a, skip=a.skip - skip, trim=a.trim - trim) for a in axes)
 
-        for op, mapping in self.mappings.items() if skip or trim else ():
+        for op, mapping in self.mappings.items():
             self.mappings[op] = AxisMapping(shifted(mapping.operands), shifted(mapping.results))
 
     def _admit(self, op: fx.Node, place: int, axis: Axis) -> None:

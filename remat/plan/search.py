@@ -18,10 +18,8 @@ MAX_EXTRA_FORWARDS = 3.0
 _RESOLUTION = 0.01  # of the least peak
 _PATIENCE, _STALL = 200, 20  # rounds without a gain
 _LARGE, _LONG = 300, 2000  # ops
-_DESCENT, _DESCENT_STEPS = (
-    3 / 4,
-    400_000,
-)  # of a long problem's peak in a round, and the work in all
+_DESCENT = 3 / 4  # of a long problem's peak, below which one round does not aim
+_DESCENT_STEPS = 400_000  # of work, after which no round begins
 _ROUGHNESS = 24  # a rough search spends this many times less on improving its plan
 
 
@@ -116,13 +114,13 @@ def _least(problem: Problem) -> Timeline:
 
 
 def _bisect(problem: Problem) -> Timeline:
-    best, too_low = _start(problem), floor(problem) - 1
-    is_start = True
-    while (budget := _between(too_low, best.peak)) is not None:
+    best = start = _start(problem)
+    too_low = floor(problem) - 1
+    while budget := _between(too_low, best.peak):
         fresh = _start(problem)
         if _fit(fresh, budget, tries=2):
-            best, is_start = fresh, False
-        elif is_start or not _fit(best, budget, tries=2):
+            best = fresh
+        elif best is start or not _fit(best, budget, tries=2):
             too_low = budget
     return best
 

@@ -171,8 +171,8 @@ class Timeline:
             old, size = self._lifetimes[value], self.problem.sizes[value]
             new = {lifetime(value, born) for born in self.runs[self.producer[value]]}
             self._lifetimes[value] = new
-            for span in old ^ new:
-                (born, last_read), change = span, size if span in new else -size
+            for born, last_read in old ^ new:
+                change = size if (born, last_read) in new else -size
                 self._allocated[born] += change
                 self._stale.add(born // width)
                 if not self.is_with_caller(value, born):
