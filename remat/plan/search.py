@@ -114,13 +114,12 @@ def _least(problem: Problem) -> Timeline:
 
 
 def _bisect(problem: Problem) -> Timeline:
-    best = start = _start(problem)
+    best = fresh = _start(problem)
     too_low = floor(problem) - 1
     while budget := _between(too_low, best.peak):
-        fresh = _start(problem)
         if _fit(fresh, budget, tries=2):
-            best = fresh
-        elif best is start or not _fit(best, budget, tries=2):
+            best, fresh = fresh, _start(problem)
+        elif best is fresh or not _fit(best, budget, tries=2):
             too_low = budget
     return best
 

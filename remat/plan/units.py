@@ -69,9 +69,12 @@ def pareto_front(unit: Unit, lean: Usage, levels: int = _LEVELS) -> dict[Objecti
     low, high = max(lean.forward, lean.backward + top.outputs), top.peak
     for level in range(levels):
         saved = lean.saved + max(top.saved - lean.saved, 0) * level // levels
-        for peak in (2 * high, low + max(high - low, 0) * (level + 1) // (levels + 1)):
+        matching = low + max(high - low, 0) * (level + 1) // (levels + 1)
+        for peak in (2 * high, matching):
             if usage := unit.estimate(objective := PeakAndSavedLimit(peak, saved, rough=True)):
                 front.setdefault(usage, objective)
+                if usage.peak <= matching:
+                    break
     return {objective: usage for usage, objective in front.items()}
 
 
