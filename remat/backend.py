@@ -14,15 +14,16 @@ from remat import pickling
 from remat._torch import aot, dynamo, is_plain_fake, settings
 from remat._torch.calls import watch_compiled_calls
 from remat._torch.snapshot import CompileSnapshot
-from remat.budget import Budget
+from remat.budget import Budget, Bytes, Least
 from remat.capture.annotate import Annotator
 from remat.capture.remap import FqnRemap, FqnRemaps
-from remat.compile.driver import CompiledPlan, Source
+from remat.compile.driver import Code, CompiledPlan, Source
 from remat.compile.options import Options
 from remat.device.memory import main_device
 from remat.device.model import model_of
 from remat.errors import AnswerTypeError, BudgetWarning, RematError
 from remat.graph.annotations import Site
+from remat.plan.objective import UNLIMITED
 from remat.policy.answers import Policy
 from remat.policy.fqn import calling_modules
 from remat.report.records import EagerReport, GraphReport, StepReport
@@ -33,10 +34,11 @@ from remat.runtime.coverage import Coverage
 from remat.runtime.footprint import weights_among
 from remat.runtime.layouts import Layouts
 from remat.runtime.resolver import BudgetResolver
+from remat.runtime.shapes import Sizes
 from remat.runtime.sole_graph import plan_first_step
 from remat.runtime.split import Gradients
 from remat.runtime.unbudgeted import Unbudgeted
-from remat.runtime.unplanned import UnplannedGraph
+from remat.runtime.unplanned import SlicedToFit, UnplannedGraph
 
 _NO_CUDA_GRAPHS = (
     'remat: CUDA graphs, which mode="reduce-overhead" and "max-autotune" ask for, are off under a '
@@ -142,8 +144,16 @@ class Backend:
         if self._budget is None:
             return self.options.target().compile_unpartitioned(gm, inputs, sites)
         unplanned = UnplannedGraph(gm, inputs)  # before the compiler changes the graph
+        if self.options.slicing and not (sites or unplanned.holds_backward):
+            sliced = SlicedToFit(gm, inputs, unplanned, self.options.target())
+            first, _ = sliced.code_for(
+                unplanned.shapes.traced, self._room()
+            )  # while Dynamo watches
+            return self._counted(
+                unplanned, first, lambda sizes: sliced.code_for(sizes, self._room())
+            )
         compiled = self.options.target().compile_unpartitioned(gm, inputs, sites)
-        return self._counted(unplanned, compiled)
+        return self._counted(unplanned, compiled, lambda sizes: (compiled, unplanned.peak(sizes)))
 
     def _capture(self, gm: fx.GraphModule, inputs: Sequence[Any], sites: list[Site]) -> Layouts:
         snapshot = CompileSnapshot(inputs)
@@ -154,19 +164,32 @@ class Backend:
         whole = CapturedGraph.of(gm, inputs, Source(gm, inputs, self.options, snapshot), sites)
         return Layouts(whole, None if stays_whole else aot.copy_module(gm))
 
-    def _counted(self, graph: UnplannedGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps a graph that has no plan, so that its memory counts against the budget."""
+    def _counted(
+        self, graph: UnplannedGraph, first: Code, code_for: Callable[[Sizes], tuple[Code, int]]
+    ) -> Code:
+        """Wraps a graph that has no backward, so that its memory counts against the budget."""
 
         def run(*args: Any) -> Any:
-            if not dynamo.is_compiling():
-                peak, controller = graph.peak(args), self._controller
-                budget = controller.budget.resolve(0) if controller else self._budget
-                self._coverage.check_unplanned(graph, peak, budget)
-                if controller:
-                    controller.note_unplanned(peak)
-            return compiled(*args)
+            if dynamo.is_compiling():
+                return first(*args)
+            (code, peak), controller = code_for(graph.shapes.read(args)), self._controller
+            budget = controller.budget.resolve(0) if controller else self._budget
+            self._coverage.check_unplanned(graph, peak, budget, is_sliced=self.options.slicing)
+            if controller:
+                controller.note_unplanned(peak)
+            return code(*args)
 
         return torch.compiler.disable(run)
+
+    def _room(self) -> int:
+        """Returns what is left of the budget now, as far as that is known."""
+        controller = self._controller
+        budget = controller.budget.resolve(0) if controller else self._budget
+        if isinstance(budget, Least):
+            return 0
+        granted = controller and controller.budget.granted
+        limit = budget.count if isinstance(budget, Bytes) else granted or UNLIMITED
+        return limit - (controller.held if controller else 0)
 
     def _settings_for_the_budget(
         self, gm: fx.GraphModule, chosen: Collection[str]

@@ -77,13 +77,11 @@ _ROWS = {
     "baddbmm": OpInfo(_T.MATMUL, "product_and_bias", ((0,), (1, 2))),
     "_int_mm _scaled_mm _grouped_mm _scaled_grouped_mm": OpInfo(_T.MATMUL),
     "convolution convolution_backward": OpInfo(_T.CONVOLUTION, "convolution"),
-    f"{_SDPA}_flash_attention_for_cpu {_SDPA}_flash_attention_for_cpu_backward": OpInfo(
-        _T.ATTENTION, "attention"
-    ),
-    f"""{_SDPA}_flash_attention {_SDPA}_flash_attention_backward
+    f"""{_SDPA}_flash_attention_for_cpu {_SDPA}_flash_attention_for_cpu_backward
+    {_SDPA}_flash_attention {_SDPA}_flash_attention_backward
     {_SDPA}_efficient_attention {_SDPA}_efficient_attention_backward
-    {_SDPA}_cudnn_attention {_SDPA}_cudnn_attention_backward
-    {_SDPA}_fused_attention_overrideable {_SDPA}_fused_attention_overrideable_backward
+    {_SDPA}_cudnn_attention {_SDPA}_cudnn_attention_backward""": OpInfo(_T.ATTENTION, "attention"),
+    f"""{_SDPA}_fused_attention_overrideable {_SDPA}_fused_attention_overrideable_backward
     higher_order::flex_attention_backward""": OpInfo(_T.ATTENTION),
     "higher_order::flex_attention": OpInfo(_T.ATTENTION | _T.PURE),
     # Views.
@@ -187,6 +185,10 @@ _ROWS = {
     # remat's own, which add to a weight's `.grad`.
     "remat::addmm_to_grad": OpInfo(_T.MATMUL),
     "remat::add_to_grad remat::add_rows_to_grad": OpInfo(),
+    # And those in the bodies of its loops.
+    "remat::add_product": OpInfo(_T.MATMUL),
+    "remat::add_term": OpInfo(),
+    "remat::random_at": OpInfo(_T.SEEDED, "pointwise"),
     # Inductor's random numbers, and control flow.
     "prims::inductor_seeds prims::inductor_seed prims::inductor_rand_eager_offsets": OpInfo(
         _T.SEEDS

@@ -15,6 +15,7 @@ from torch._functorch import partitioners
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.compile_utils import raise_getitems
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -159,6 +160,11 @@ def inputs_mutated_afterwards(graph: fx.Graph) -> list[fx.Node]:
         if isinstance(description, InputMutationAOTOutput)
     ]
     return [node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in mutated]
+
+
+def is_surely_contiguous(tensor: torch.Tensor) -> bool:
+    """Returns whether a traced tensor is contiguous, with no guard added."""
+    return is_contiguous_or_false(tensor)
 
 
 def expression(size: int | torch.SymInt) -> int | sympy.Expr:

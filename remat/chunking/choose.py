@@ -1,6 +1,5 @@
 """Chooses the chunk regions of a joint graph, widest first, and the axis to slice each along."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,16 +13,12 @@ from remat.chunking.linear import take_gradients_early
 from remat.chunking.regions import ChunkRegion, LoopGroup, is_free, op_of, results_of
 from remat.chunking.rewrite import rewrite
 from remat.chunking.rewriter import GraphRewriter
-from remat.cost.estimates import flops
 from remat.graph import nodes
 from remat.graph.joint import JointGraph
-from remat.plan.problem import Ban
-from remat.policy.answers import CheckpointPolicy
 
 _MAX_CANDIDATES, _MAX_WIDTHS = 4, 8
 _NEIGHBOURS = 64  # wide tensors around a seed whose shapes suggest axes
 _FINE_ENOUGH = 64  # slices
-_MAX_OPS, _MAX_FLOPS = 4, 1.7  # as multiples of the unsliced region's
 
 
 def chunked_graphs(
@@ -35,7 +30,7 @@ def chunked_graphs(
     for width in sorted(widths, reverse=True)[:_MAX_WIDTHS]:
         found = False
         for region in _regions(rewriter, width):
-            rewrite(region, loop_op, takes_gradients=take_gradients_early(region))
+            rewrite(region, loop_op, early=take_gradients_early(region))
             found = True
         if found:
             yield rewriter
@@ -92,22 +87,7 @@ class _Option:
         whole = {tensor for group in self.groups for tensor in group.results}
         made = {t for op in self.region.mappings if not is_free(op) for t in results_of(op)}
         spares = any(nodes.numel(tensor) >= width for tensor in made - whole)
-        return spares and self._is_frugal() and all(map(self._obeys, self.groups))
-
-    def _is_frugal(self) -> bool:
-        """Limits recomputing: on a wide residual stream, each loop would redo all earlier layers."""
-        runs = Counter(op for group in self.groups for op in group.ops)
-        if runs.total() > _MAX_OPS * len(runs):
-            return False
-        return sum(flops(op) * (count - _MAX_FLOPS) for op, count in runs.items()) <= 0
-
-    def _obeys(self, group: LoopGroup) -> bool:
-        joint = self.region.rewriter.joint
-        answers = (joint.annotations[tensor].answer for tensor in group.results)
-        runs_once = any(joint.recompute_ban(op) is Ban.HARD for op in group.ops)
-        axes = [axis for _, axis in group.operands]
-        has_length = any(axes) or any(map(self.region.axis_of, group.results))
-        return has_length and not (runs_once and CheckpointPolicy.MUST_RECOMPUTE in answers)
+        return spares and self.region.allows(self.groups)
 
     def rank(self, seed_bytes: int) -> tuple[int, int, int]:
         """Returns a sort key: rough memory, then loops, then the bytes that each slice moves again."""

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from remat import ops
 from remat._torch import aot
 from remat.chunking.axis import operands_of, shape_of, values_of
 from remat.chunking.regions import index_of, results_of
 from remat.chunking.rewriter import GraphRewriter
 from remat.chunking.rules import name_of
 from remat.graph import nodes
+from remat.graph.annotations import Annotation
 from remat.ops import Trait, ops_with
 
 aten = torch.ops.aten
@@ -26,7 +28,8 @@ def _mean(x: torch.Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any
 
 
 def _columns(x: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
-    return torch.where(indices[1] < 0, indices[1] + x.shape[1], indices[1]).unsqueeze(1)
+    columns = torch.where(indices[1] < 0, indices[1] + x.shape[1], indices[1])
+    return columns[(slice(None), *[None] * (x.dim() - 1))].expand(x.shape[0], 1, *x.shape[2:])
 
 
 def _pick(x: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
@@ -35,12 +38,18 @@ def _pick(x: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
 
 def _put(x: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool = False) -> Any:
     scatter = x.scatter_add if accumulate else x.scatter
-    return scatter(1, _columns(x, indices), values.expand(x.shape[0]).unsqueeze(1))
+    return scatter(1, _columns(x, indices), values.expand(x.shape[0], *x.shape[2:]).unsqueeze(1))
+
+
+def _zeros(x: torch.Tensor, size: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    """Stands in for `new_zeros`, which would need all of `x` to exist."""
+    return torch.zeros(size, dtype=dtype or x.dtype, device=device or x.device)
 
 
 _PIECES: dict[Any, Any] = aot.get_decompositions(ops_with(Trait.LOSS)) | {
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
+    aten.new_zeros.default: _zeros,
 }
 _PER_ROW = {aten.index.Tensor: _pick, aten.index_put.default: _put}
 
@@ -48,6 +57,8 @@ _PER_ROW = {aten.index.Tensor: _pick, aten.index_put.default: _put}
 def decompose(rewriter: GraphRewriter, width: int) -> None:
     """Decomposes the losses, means and lookups that read a tensor of at least `width` elements."""
     for node in list(rewriter.graph.nodes):
+        if ops.info(node.target).rule == "attention" and not nodes.is_random(node):
+            _detach_the_seed(rewriter, node)
         is_lookup = node.target in _PER_ROW and _takes_one_per_row(node)
         function = _PER_ROW[node.target] if is_lookup else _PIECES.get(node.target)
         is_wide = function and max(map(nodes.numel, operands_of(node))) >= width
@@ -56,10 +67,32 @@ def decompose(rewriter: GraphRewriter, width: int) -> None:
     rewriter.detach_sizes()
 
 
+def _detach_the_seed(rewriter: GraphRewriter, attention: fx.Node) -> None:
+    """Makes anew the results that a GPU's attention has for its backward, and no sample has a share in.
+
+    Those are a seed, which is not read if there is no dropout, and lengths.
+    """
+    place: dict[str, Any] = {"annotation": Annotation(), "backward": False}
+    for part in list(attention.users) if attention in rewriter.joint.forward else ():
+        value = part.meta.get("val")
+        with rewriter.graph.inserting_before(attention):
+            if isinstance(value, torch.SymInt) and rewriter.has_known_sizes(part):
+                other: Any = rewriter.size(aot.expression(value), backward=False)
+            elif isinstance(value, torch.Tensor) and value.dim() < 2:
+                like = {"dtype": value.dtype, "device": value.device}
+                other = rewriter.call(aten.empty.memory_format, value.shape, **like, **place)
+            elif value is None:
+                other = None
+            else:
+                continue
+        part.replace_all_uses_with(other)
+        rewriter.erase_unused([part])
+
+
 def _takes_one_per_row(node: fx.Node) -> bool:
-    """Returns whether an op indexes one element of each row, as `x[arange(len(x)), columns]` does."""
+    """Returns whether an op indexes one place in each row, as `x[arange(len(x)), columns]` does."""
     table, indices = shape_of(node.args[0]), aot.argument(node, "indices")
-    if len(table) != 2 or [shape_of(index) for index in indices] != [table[:1]] * 2:
+    if len(table) < 2 or [shape_of(index) for index in indices] != [table[:1]] * 2:
         return False
     rows, columns = indices
     counts = name_of(rows) in ("arange", "iota") and columns.meta["val"].dtype is torch.int64

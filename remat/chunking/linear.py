@@ -1,12 +1,14 @@
 """Computes a chunk region's gradients in forward, if they are linear in one scalar tangent."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from remat._torch import aot
+from remat.chunking.axis import shape_of
 from remat.chunking.regions import ChunkRegion
+from remat.chunking.rewriter import GraphRewriter
 from remat.chunking.rules import name_of
 from remat.cost.flops import is_heavy
 from remat.graph import nodes
@@ -16,40 +18,62 @@ from remat.ops import Trait, has, info
 aten = torch.ops.aten
 
 
-def take_gradients_early(region: ChunkRegion) -> bool:
+class EarlyGradients(NamedTuple):
+    """The part of backward that has moved to forward, and what stands in for its tangents there."""
+
+    tangent: fx.Node  # of the loss
+    one: fx.Node
+    zeros: dict[fx.Node, fx.Node]  # the tangent of another output, by its stand-in
+    moved: set[fx.Node]
+    scaled: set[fx.Node]  # those of them that depend on a tangent
+
+
+def take_gradients_early(region: ChunkRegion, *, may_guess: bool = False) -> EarlyGradients | None:
     """Moves the region's backward to the end of forward, with a tangent of one, if that is exact.
 
-    Backward then only scales the results. Returns whether it was done.
+    Backward then only scales the results. If it `may_guess`, other tangents than the loss's are taken
+    to be zero, and the caller has to see to the scaling.
     """
     rewriter, joint = region.rewriter, region.rewriter.joint
     moved = _ancestors_in_backward(region)
-    tangents = [node for node in moved if node.op == "placeholder"]
-    if len(tangents) != 1 or not aot.is_tangent(tangents[0]) or tangents[0].meta["val"].dim():
-        return False
-    tangent, ops = tangents[0], sorted(moved - {*tangents})
+    # The output that forward computes last is the first whose tangent backward reads.
+    tangents = sorted((n for n in moved if n.op == "placeholder"), key=lambda n: (min(n.users), n))
+    tangent = next((node for node in tangents if aot.is_tangent(node) and not shape_of(node)), None)
+    others, ops = [n for n in tangents if n is not tangent], sorted(moved.difference(tangents))
+    if tangent is None or not all(may_guess and _has_plain_zeros(n, rewriter) for n in others):
+        return None
     scaled = moved & joint.needs_tangent
-    if any(map(rewriter.keeps_its_turn, ops)) or not all(_is_linear(n, scaled) for n in scaled):
-        return False
+    if any(map(rewriter.keeps_its_turn, ops)) or not all(is_linear(n, scaled) for n in scaled):
+        return None
 
-    calls = (node for node in rewriter.graph.nodes if node.op != "placeholder")
-    boundary = next(node for node in calls if node not in joint.forward)
-    with rewriter.graph.inserting_before(boundary):
-        value = tangent.meta["val"]
-        like = {"dtype": value.dtype, "device": value.device}
-        one = rewriter.call(
-            aten.full.default, [], 1, annotation=Annotation(), backward=False, **like
-        )
-    tangent.replace_all_uses_with(one, lambda user: user in moved)
-    last = one
+    with rewriter.graph.inserting_before(boundary := rewriter.start_of_backward()):
+        one = _stand_in(rewriter, tangent, 1, moved)
+        zeros = {_stand_in(rewriter, other, 0, moved): other for other in others}
+    last = boundary.prev
     for node in ops:
-        if node in scaled and not moved.issuperset(node.users):
+        if node in scaled and not (zeros or moved.issuperset(node.users)):
             _scale(region, node, tangent, moved)
         if last.next is not node:
             last.append(node)
         last = node
     joint.forward.update(ops)
     joint.needs_tangent.difference_update(ops)
-    return True
+    return EarlyGradients(tangent, one, zeros, moved, scaled)
+
+
+def _has_plain_zeros(node: fx.Node, rewriter: GraphRewriter) -> bool:
+    is_plain = aot.is_tangent(node) and rewriter.has_known_sizes(node)
+    return is_plain and aot.is_surely_contiguous(node.meta["val"])
+
+
+def _stand_in(rewriter: GraphRewriter, tangent: fx.Node, fill: int, moved: set[fx.Node]) -> fx.Node:
+    value, size = tangent.meta["val"], [rewriter.size(n, backward=False) for n in shape_of(tangent)]
+    like = {"dtype": value.dtype, "device": value.device}
+    full = rewriter.call(
+        aten.full.default, size, fill, annotation=Annotation(), backward=False, **like
+    )
+    tangent.replace_all_uses_with(full, lambda user: user in moved)
+    return full
 
 
 def _ancestors_in_backward(region: ChunkRegion) -> set[fx.Node]:
@@ -79,7 +103,7 @@ def _scale(region: ChunkRegion, node: fx.Node, tangent: fx.Node, moved: set[fx.N
     node.replace_all_uses_with(product, lambda user: user not in moved and user is not product)
 
 
-def _is_linear(node: fx.Node, scaled: set[fx.Node]) -> bool:
+def is_linear(node: fx.Node, scaled: set[fx.Node]) -> bool:
     """Returns whether a node is linear in the tangent. float16 is not, as it may underflow unscaled."""
     dtypes = {tensor.dtype for tensor in nodes.tensors(node)}
     if not dtypes <= {torch.bfloat16, torch.float32, torch.float64}:

@@ -1,4 +1,4 @@
-"""A loop over slices, which runs as one op.
+"""Describes a loop over slices, which runs as one op.
 
 The loop's body is an FX graph. It travels as text in the op's arguments, and so through every cache with
 the graph around it. Each line of that text is a call, and `parse` reads it back.
@@ -9,27 +9,17 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
 from torch import fx
 
-from remat._torch import OpOverload, aot, tree_map
+from remat._torch import aot, tree_map
 from remat.chunking.axis import FIRST, LAST, LENGTH, Axis, Shape
-from remat.passes.library import define
 
 Values: TypeAlias = Mapping[sympy.Symbol, Any]
-Body: TypeAlias = Callable[[Values, list[torch.Tensor]], Sequence[torch.Tensor]]
-"""From the sizes of one slice and its operands, to what it contributes to each result."""
-
-HALF_PRECISION_BLOCKS = 8
-
-_NO_BATCHES = (
-    "this backward runs in slices, and so cannot take a batch of gradients, as from "
-    "is_grads_batched=True. Take them one at a time, or pass slicing=False."
-)
 
 
 @dataclass(frozen=True)
@@ -41,11 +31,19 @@ class Port:
     dtype: torch.dtype
     device: torch.device
     axis: Axis | None
-    parts: Sequence[fx.Node] = ()  # of a result: a slice of it, a term of it, or two factors
+    part: fx.Node | None = None  # of a result: a slice of it, or a term of its sum
+    in_body: bool = False  # whether the body is given this result, and adds its term itself
+    may_be_absent: bool = False  # whether this operand can be None, for all zeros
 
     def empty(self, values: Values) -> torch.Tensor:
-        shape, strides = bind((self.shape, self.strides), values)
+        layout = self.shape, self.strides
+        shape, strides = bind(layout, values) if values else layout
         return torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device)
+
+    def empty_slice(self, values: Values) -> torch.Tensor:
+        """Returns a tensor with the layout of one slice, without making the whole."""
+        view = self.cut(replace(self, device=torch.device("meta")).empty(values), 0, values)
+        return torch.empty_strided(view.shape, view.stride(), dtype=self.dtype, device=self.device)
 
     def cut(self, whole: torch.Tensor, start: int, values: Values) -> torch.Tensor:
         """Returns a view of the slice that begins at `start` on the axis."""
@@ -70,22 +68,33 @@ class Loop:
     symbols: Sequence[sympy.Symbol]
     margin: int  # the most positions that any tensor lacks at the ends of the axis
     operands: Sequence[Port]
-    body: fx.Graph  # from a slice of each operand to the `parts` of each result. Sizes are sympy's.
+    body: fx.Graph  # from a slice of each input to the `part` of each result. Sizes are sympy's.
     results: Sequence[Port]
+    is_gated: bool = False  # whether one more operand says which positions need be computed
+
+    @property
+    def inputs(self) -> list[Port]:
+        """Returns what the body takes: the operands, and then the totals that it adds to."""
+        return [*self.operands, *(port for port in self.results if port.in_body)]
+
+    def values(self, sizes: Sequence[int]) -> dict[sympy.Symbol, int]:
+        return dict(zip(self.symbols, sizes, strict=True))
 
     def __str__(self) -> str:
-        inputs = zip(self.body.find_nodes(op="placeholder"), self.operands, strict=True)
-        lines = [f"{node} = {_text(port)}" for node, port in inputs]
+        texts = [*map(_text, self.operands), *["Total()"] * len(self.results)]
+        inputs = zip(self.body.find_nodes(op="placeholder"), texts, strict=False)
+        lines = [f"{node} = {text}" for node, text in inputs]
         for node in (node for node in self.body.nodes if node.op == "call_function"):
             op = "getitem" if node.target is operator.getitem else node.target
             lines.append(f"{node} = {op}({_arguments(node.args, node.kwargs)})")
         lines += [f"result_{number} = {_text(port)}" for number, port in enumerate(self.results)]
         axis = {"length": self.length, "symbols": self.symbols, "margin": self.margin}
+        axis |= {"is_gated": True} if self.is_gated else {}
         return "; ".join([*lines, f"slices = Loop({_arguments((), axis)})"])
 
     def slices(self, sizes: Sequence[int], longest: int) -> Iterator[Slice]:
         """Yields as few slices as there can be, and as even, with the longer ones first."""
-        values = dict(zip(self.symbols, sizes, strict=True))
+        values = self.values(sizes)
         length = bind(self.length, values)
         count, start = -(-length // longest), 0
         for index in range(count):
@@ -120,15 +129,15 @@ def parse(description: str) -> Loop:
     names.update({str(symbol): symbol for symbol in (LENGTH, FIRST, LAST)})
     for name, callee, arguments in re.findall(r"(\w+) = ([\w.]+)(\(.*?\))(?:; |$)", description):
         args, kwargs = eval(f"given{arguments}", {}, names)
-        if name.startswith("operand_"):
-            operands.append(Port(**kwargs))
+        if name.startswith(("operand_", "total_")):
+            operands += [Port(**kwargs)] if callee == "Port" else []
             names[name] = body.placeholder(name)
         elif name.startswith("result_"):
             results.append(Port(**kwargs))
         elif callee != "Loop":
             op = operator.getitem if callee == "getitem" else operator.attrgetter(callee)(torch.ops)
             names[name] = body.create_node("call_function", op, args, kwargs, name)
-    body.output([part for result in results for part in result.parts])
+    body.output([result.part for result in results])
     body.lint()
     return Loop(**kwargs, operands=operands, body=body, results=results)
 
@@ -157,51 +166,3 @@ def _text(value: Any) -> str:
     if isinstance(value, sympy.Expr):
         return _SizePrinter().doprint(value)
     return f"torch.device('{value}')" if isinstance(value, torch.device) else repr(value)
-
-
-def define_loop_op(name: str, body_of: Callable[[Loop], Body]) -> OpOverload:
-    """Defines `remat::name(operands, sizes, description, longest)`, whose slices `body_of` runs."""
-
-    def allocate(operands: Any, sizes: Any, description: str, longest: int) -> list[torch.Tensor]:
-        loop = parse(description)
-        return [port.empty(dict(zip(loop.symbols, sizes, strict=True))) for port in loop.results]
-
-    def run(operands: Any, sizes: Any, description: str, longest: int) -> list[torch.Tensor]:
-        loop, results = parse(description), allocate(operands, sizes, description, longest)
-        for port, result in zip(loop.results, results, strict=True):
-            if port.axis is None:
-                result.zero_()
-        for each in loop.slices(sizes, longest):
-            _run_slice(loop, body_of(loop), each, operands, results)
-        return results
-
-    schema = "(Tensor[] operands, SymInt[] sizes, str description, int longest) -> Tensor[]"
-    layout = torch.Tag.needs_exact_strides
-    return define(run, schema, allocate, name=name, layout=layout, batch_error=_NO_BATCHES)
-
-
-def _run_slice(
-    loop: Loop, body: Body, each: Slice, operands: list[torch.Tensor], results: list[torch.Tensor]
-) -> None:
-    configs = [port.cut(whole, *each) for port, whole in zip(loop.operands, operands, strict=True)]
-    parts = iter(body(each.values, configs))
-    for port, result in zip(loop.results, results, strict=True):
-        if port.axis is not None:
-            port.cut(result, *each).copy_(next(parts))
-        elif len(port.parts) == 1:
-            result.add_(next(parts))
-        else:
-            _add_product(result, next(parts), next(parts))
-
-
-def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """Adds a matrix product to a total without making it, since it is as large as a weight."""
-    if total.dtype == left.dtype:
-        (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left, right)
-        return
-    blocks = (tensor.chunk(HALF_PRECISION_BLOCKS, -2) for tensor in (total, left))
-    for rows, factor in zip(*blocks, strict=True):
-        rows.add_((torch.mm if total.dim() == 2 else torch.bmm)(factor, right))
-
-
-INTERPRETED = define_loop_op("sliced", lambda loop: loop.interpret)

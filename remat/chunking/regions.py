@@ -4,7 +4,8 @@ A wide tensor is never stored. Each loop that needs it computes its slices again
 """
 
 import operator
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from torch import fx
@@ -12,13 +13,16 @@ from torch import fx
 from remat.chunking.axis import Axis, operands_of
 from remat.chunking.rewriter import GraphRewriter
 from remat.chunking.rules import AxisMapping, map_axis, name_of
+from remat.cost.flops import flops
 from remat.graph import nodes
 from remat.ops import Trait, has
 from remat.plan.problem import Ban
+from remat.policy.answers import CheckpointPolicy
 
 Operand = tuple[fx.Node, Axis | None]
 
 MAX_REGION_OPS = 2000  # beyond which a loop's body would take minutes to trace and compile
+_MAX_OPS, _MAX_FLOPS = 4, 1.7  # as multiples of the unsliced region's
 
 
 def op_of(tensor: fx.Node) -> fx.Node:
@@ -52,10 +56,14 @@ class LoopGroup:
 class ChunkRegion:
     """The ops that one axis leads to from `seed`, through tensors of at least `width` elements."""
 
-    def __init__(self, rewriter: GraphRewriter, seed: fx.Node, axis: Axis, width: int) -> None:
-        self.rewriter, self.width = rewriter, width
+    def __init__(
+        self, rewriter: GraphRewriter, seed: fx.Node, axis: Axis, width: int, most_ops: int = 0
+    ) -> None:
+        self.rewriter, self.width, self._most_ops = rewriter, width, most_ops or MAX_REGION_OPS
         self.mappings: dict[fx.Node, AxisMapping] = {}
         self._pending, seen = [(seed, axis)], set()
+        if seed.op == "placeholder":
+            self._admit_readers(seed, axis)
         while self._pending and not self.is_too_long:
             tensor, axis = self._pending.pop()
             if tensor not in seen:
@@ -63,13 +71,13 @@ class ChunkRegion:
                 op = op_of(tensor)
                 self._admit(op, len(operands_of(op)) + index_of(tensor), axis)
                 if op in self.mappings and not is_free(op):
-                    self._admit_readers(tensor)
+                    self._admit_readers(tensor, self.axis_of(tensor))
         self._start_at_zero()
 
     @property
     def is_too_long(self) -> bool:
         """Returns whether the region was given up before it was complete."""
-        return len(self.mappings) > MAX_REGION_OPS
+        return len(self.mappings) > self._most_ops
 
     @property
     def _axes(self) -> list[Axis]:
@@ -93,6 +101,35 @@ class ChunkRegion:
 
     def operands(self, op: fx.Node) -> Iterator[Operand]:
         return zip(operands_of(op), self.mappings[op].operands, strict=True)
+
+    def reads(self, tensor: fx.Node, axis: Axis) -> bool:
+        """Returns whether some op of the region takes a tensor slice by slice, along this axis."""
+        users = (user for user in tensor.users if user in self.mappings)
+        return any((tensor, axis) in self.operands(user) for user in users)
+
+    def leave_out_escaping(self, may_leave: Callable[[fx.Node], bool]) -> None:
+        """Drops those of some ops whose results are read whole, and so too what they are made from."""
+        for op in sorted(filter(may_leave, self.mappings), reverse=True):
+            if any(map(self._escapes, results_of(op))):
+                del self.mappings[op]
+
+    def allows(self, groups: list[LoopGroup]) -> bool:
+        """Returns whether these loops obey the policy, and do not recompute too much.
+
+        On a wide residual stream, each loop would redo all earlier layers.
+        """
+        runs = Counter(op for group in groups for op in group.ops)
+        if runs.total() > _MAX_OPS * len(runs) or not all(map(self._obeys, groups)):
+            return False
+        return sum(flops(op) * (count - _MAX_FLOPS) for op, count in runs.items()) <= 0
+
+    def _obeys(self, group: LoopGroup) -> bool:
+        joint = self.rewriter.joint
+        answers = (joint.annotations[tensor].answer for tensor in group.results)
+        runs_once = any(joint.recompute_ban(op) is Ban.HARD for op in group.ops)
+        axes = [axis for _, axis in group.operands]
+        has_length = any(axes) or any(map(self.axis_of, group.results))
+        return has_length and not (runs_once and CheckpointPolicy.MUST_RECOMPUTE in answers)
 
     def span(self, *, backward: bool) -> list[fx.Node]:
         """Returns all nodes of one pass from the region's first op to its last."""
@@ -149,13 +186,12 @@ class ChunkRegion:
             tensors = [*self.operands(op), *((t, self.axis_of(t)) for t in results_of(op))]
             self._pending += [(t, along) for t, along in tensors if along and self.is_wide(t)]
 
-    def _admit_readers(self, tensor: fx.Node) -> None:
-        axis = self.axis_of(tensor)
+    def _admit_readers(self, tensor: fx.Node, axis: Axis | None) -> None:
         for user in tensor.users if axis else ():
             self._admit(user, operands_of(user).index(tensor), axis)  # type: ignore[arg-type]
             if user in self.mappings and nodes.is_view(user):
                 for view in results_of(user):
-                    self._admit_readers(view)
+                    self._admit_readers(view, self.axis_of(view))
 
     def _admit_between(self, span: list[fx.Node]) -> None:
         """Adds the narrow ops that lead from the region back into it, like a softmax's logarithm."""

@@ -1,8 +1,10 @@
 """Replaces a chunk region with its loops."""
 
 import operator
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -10,9 +12,13 @@ from torch import fx
 
 from remat._torch import OpOverload, aot, tree_leaves
 from remat.chunking.axis import FIRST, LAST, LENGTH, Axis, shape_of
+from remat.chunking.gate import add_gate, gate_of
+from remat.chunking.linear import EarlyGradients
 from remat.chunking.loop import Loop, Port
 from remat.chunking.regions import ChunkRegion, LoopGroup, index_of, is_free, op_of, results_of
 from remat.chunking.rules import name_of, sliced_arguments
+from remat.chunking.totals import ADD_PRODUCT, ADD_TERM
+from remat.cost.flops import is_heavy
 from remat.graph import nodes
 from remat.graph.annotations import Annotation
 from remat.ops import Trait, has
@@ -26,32 +32,51 @@ CHUNKED_KEY = "remat_chunked"
 _ANSWERS = {Ban.HARD: CheckpointPolicy.MUST_SAVE, Ban.SOFT: CheckpointPolicy.PREFER_SAVE}
 
 
-@dataclass(frozen=True)
-class ChunkedTensorInfo:
-    """The widest tensor that a loop keeps from existing whole."""
+class Origin(NamedTuple):
+    """What an op of a loop's body was in the joint graph."""
 
     annotation: Annotation
-    bytes: int
+    is_backward: bool = False
+    needs_tangent: bool = False
+
+
+@dataclass(frozen=True)
+class LoopInfo:
+    """What is known of a loop beyond its text."""
+
+    annotation: Annotation  # of the widest tensor that it keeps from existing whole
+    bytes: int  # of that tensor
     takes_gradients: bool  # during forward
+    origins: Mapping[str, Origin]  # by name, if the body is to be planned
 
 
-def rewrite(region: ChunkRegion, loop_op: OpOverload, *, takes_gradients: bool) -> None:
+def rewrite(
+    region: ChunkRegion,
+    loop_op: OpOverload,
+    *,
+    early: EarlyGradients | None = None,
+    plans_bodies: bool = False,
+) -> list[fx.Node]:
+    """Changes the region's graph, and returns the new loops."""
     rewriter, joint = region.rewriter, region.rewriter.joint
     groups, follows = region.groups()
-    loops = [_Writer(region, group).loop() for group in groups]
-    ops = [op for group in groups for op in group.ops if not is_free(op)]
-    rewriter.overrules |= any(ops.count(op) > 1 and joint.recompute_ban(op) for op in ops)
+    writers = [_Writer(region, group, early) for group in groups]
+    loops = [writer.loop() for writer in writers]
+    scaled = early.scaled if early else joint.needs_tangent
+    gates = [None if plans_bodies else gate_of(region, group, scaled) for group in groups]
+    runs = Counter(op for group in groups for op in group.ops if not is_free(op))
+    rewriter.overrules |= any(count > 1 and joint.recompute_ban(op) for op, count in runs.items())
     whole = {tensor for group in groups for tensor in group.results}
     spans = {backward: region.span(backward=backward) for backward in (False, True)}
     ends = {backward: span[-1].next for backward, span in spans.items() if span}
     added: dict[tuple[bool, int], list[fx.Node]] = {}
-    for group, loop in zip(groups, loops, strict=True):
+    for group, loop, writer in zip(groups, loops, writers, strict=True):
         made = [t for op in group.ops if not is_free(op) for t in results_of(op)]
         widest = max(made, key=lambda t: (t not in whole, nodes.numel(t), t in joint.forward))
-        size = nodes.nbytes(widest)
-        chunked = ChunkedTensorInfo(joint.annotations[widest], size, takes_gradients)
+        origins = writer.origins if plans_bodies else {}
+        info = LoopInfo(joint.annotations[widest], nodes.nbytes(widest), bool(early), origins)
         with rewriter.graph.inserting_before(ends[group.backward]):
-            added[group.backward, group.level] = _insert(region, group, loop, loop_op, chunked)
+            added[group.backward, group.level] = _insert(region, group, loop, loop_op, info)
     for backward, end in ends.items():
         turns = {node: (follows[node], False) for node in spans[backward]}
         for (own_pass, level), new in added.items():
@@ -59,19 +84,24 @@ def rewrite(region: ChunkRegion, loop_op: OpOverload, *, takes_gradients: bool) 
         for node in sorted(turns, key=turns.__getitem__):
             end.prepend(node)
     rewriter.erase_unused(region.mappings)
+    calls = [new[0] for new in added.values()]
+    for call, gate in zip(calls, gates, strict=True):
+        if gate:
+            add_gate(rewriter, call, gate)
+    return calls
 
 
 def _insert(
-    region: ChunkRegion, group: LoopGroup, loop: Loop, op: OpOverload, chunked: ChunkedTensorInfo
+    region: ChunkRegion, group: LoopGroup, loop: Loop, op: OpOverload, info: LoopInfo
 ) -> list[fx.Node]:
     rewriter, backward = region.rewriter, group.backward
     ban = max(map(rewriter.joint.recompute_ban, group.ops))
     operands = [tensor for tensor, _ in group.operands]
     sizes = [rewriter.symbols[symbol] for symbol in loop.symbols]
-    annotation = replace(chunked.annotation, answer=_ANSWERS.get(ban), name=None)
+    annotation = replace(info.annotation, answer=_ANSWERS.get(ban), name=None)
     place: dict[str, Any] = {"annotation": annotation, "backward": backward}
     node = rewriter.call(op, operands, sizes, str(loop), 0, **place)
-    node.meta[CHUNKED_KEY] = chunked
+    node.meta[CHUNKED_KEY] = info
     aot.fix_operand_strides(node)
     added = [node]
     for index, tensor in enumerate(group.results):
@@ -86,24 +116,35 @@ def _insert(
 class _Writer:
     """Describes a loop group as a `Loop`."""
 
-    def __init__(self, region: ChunkRegion, group: LoopGroup) -> None:
-        self._region, self._group = region, group
+    def __init__(self, region: ChunkRegion, group: LoopGroup, early: EarlyGradients | None) -> None:
+        self._region, self._group, self._early = region, group, early
         self._body = fx.Graph()
         self._made: dict[fx.Node, fx.Node] = {}
         self._operands: dict[tuple[fx.Node, Axis | None], fx.Node] = {}
+        self._origin = Origin(Annotation())  # of the op that is being written
+        self.origins: dict[str, Origin] = {}
 
     def loop(self) -> Loop:
         region, group = self._region, self._group
         inputs = [self._body.placeholder(f"operand_{n}") for n in range(len(group.operands))]
+        totals = {
+            tensor: self._body.placeholder(f"total_{number}")
+            for number, tensor in enumerate(group.results)
+            if region.axis_of(tensor) is None and is_heavy(op_of(tensor))
+        }
         for copy, (tensor, axis) in zip(inputs, group.operands, strict=True):
             if axis and axis.outer != 1:
                 copy = self._add(aten.reshape.default, copy, list(axis.sliced(shape_of(tensor))))
             self._operands[tensor, axis] = copy
+        written: dict[fx.Node, Port] = {}
+        inside, wanted = set(group.ops), set(group.results)
         for op in group.ops:
+            self._origin = self._origin_of(op)
             if not self._is_summed_product(op):
-                self._write(op)
+                self._write(op, lambda part: part in wanted or not inside.isdisjoint(part.users))
+            written |= {t: self._result(t, totals.get(t)) for t in results_of(op) if t in wanted}
         operands = tuple(_port(tensor, axis) for tensor, axis in group.operands)
-        results = tuple(map(self._result, group.results))
+        results = tuple(written[tensor] for tensor in group.results)
 
         ports = operands + results
         mappings = (region.mappings[op] for op in group.ops)
@@ -120,7 +161,15 @@ class _Writer:
 
     def _add(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         name = getattr(op, "overloadpacket", op).__name__
-        return self._body.create_node("call_function", op, args, kwargs, name)
+        node = self._body.create_node("call_function", op, args, kwargs, name)
+        self.origins[node.name] = self._origin
+        return node
+
+    def _origin_of(self, op: fx.Node) -> Origin:
+        joint, early = self._region.rewriter.joint, self._early
+        if early and op in early.moved:
+            return Origin(joint.annotations[op], True, op in early.scaled)
+        return Origin(joint.annotations[op], op not in joint.forward, op in joint.needs_tangent)
 
     def _arguments(self, op: fx.Node) -> tuple[list[Any], dict[str, Any]]:
         operands = self._region.operands(op)
@@ -135,7 +184,7 @@ class _Writer:
         args, kwargs = fx.node.map_arg((op.args, op.kwargs), convert_argument)
         return [list(arg) if isinstance(arg, list) else arg for arg in args], dict(kwargs)
 
-    def _write(self, op: fx.Node) -> None:
+    def _write(self, op: fx.Node, is_read: Callable[[fx.Node], bool]) -> None:
         mapping, (args, kwargs) = self._region.mappings[op], self._arguments(op)
         changed = sliced_arguments(op, mapping)
         if has(op.target, Trait.RESHAPE):
@@ -145,24 +194,25 @@ class _Writer:
             changed["dtype"] = _total_dtype(op)
         args, kwargs = aot.with_arguments(op.target, args, kwargs, changed)
         self._made[op] = self._add(op.target, *args, **kwargs)
-        for part in results_of(op) if nodes.is_tuple(op) else ():
-            if part in self._group.results or any(user in self._group.ops for user in part.users):
-                self._made[part] = self._add(operator.getitem, self._made[op], index_of(part))
+        for part in filter(is_read, results_of(op)) if nodes.is_tuple(op) else ():
+            self._made[part] = self._add(operator.getitem, self._made[op], index_of(part))
 
     def _is_summed_product(self, op: fx.Node) -> bool:
         return name_of(op) in ("mm", "bmm") and self._region.axis_of(op) is None
 
-    def _result(self, tensor: fx.Node) -> Port:
-        axis, total = self._region.axis_of(tensor), _total_dtype(tensor)
+    def _result(self, tensor: fx.Node, total: fx.Node | None) -> Port:
+        axis, dtype = self._region.axis_of(tensor), _total_dtype(tensor)
         port = _port(tensor, axis)
         if self._is_summed_product(op_of(tensor)):
-            return replace(port, dtype=total, parts=tuple(self._arguments(tensor)[0]))
+            part = self._add(ADD_PRODUCT, *self._arguments(tensor)[0], total)
+            return replace(port, dtype=dtype, part=part, in_body=True)
         part = self._made[tensor]
-        if axis is None and name_of(tensor) != "sum" and total != port.dtype:
-            part = self._add(convert, part, total)
+        if axis is None and name_of(tensor) != "sum" and dtype != port.dtype:
+            part = self._add(convert, part, dtype)
         elif axis and axis.outer != 1:
             part = self._add(aten.reshape.default, part, list(axis.unfolded(port.shape)))
-        return replace(port, dtype=port.dtype if axis else total, parts=(part,))
+        part = self._add(ADD_TERM, part, total) if total else part
+        return replace(port, dtype=port.dtype if axis else dtype, part=part, in_body=bool(total))
 
 
 def _total_dtype(tensor: fx.Node) -> torch.dtype:

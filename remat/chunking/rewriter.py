@@ -10,8 +10,10 @@ from torch import fx
 
 from remat import ops
 from remat._torch import aot, tree_leaves
+from remat.chunking.axis import shape_of
 from remat.chunking.body import call
 from remat.chunking.sizes import node_for
+from remat.cost.flops import flops
 from remat.graph import nodes
 from remat.graph.annotations import Annotation
 from remat.graph.joint import JointGraph
@@ -30,6 +32,7 @@ class GraphRewriter:
         sizes = (node for node in inputs if isinstance(node.meta.get("val"), torch.SymInt))
         self.symbols = {aot.expression(node.meta["val"]): node for node in sizes}
         self.overrules = False  # whether it runs an op twice that a policy prefers to run once
+        self.flops = sum(map(flops, self.graph.nodes))  # before any is in a loop
         self._mutated = set(self.joint.mutated_inputs)
         self._fake_mode = next(t.fake_mode for node in inputs for t in nodes.tensors(node))  # type: ignore[attr-defined]
 
@@ -63,16 +66,27 @@ class GraphRewriter:
                     self.joint.forward.discard(each)
                     self.joint.needs_tangent.discard(each)
 
+    def start_of_backward(self) -> fx.Node:
+        calls = (node for node in self.graph.nodes if node.op != "placeholder")
+        return next(node for node in calls if node not in self.joint.forward)
+
+    def size(self, size: Any, *, backward: bool) -> fx.Node | int:
+        """Returns a node that computes a size from the symbols, added at the insertion point."""
+        pending = [result := node_for(size, self.symbols, self.graph)]
+        while pending:
+            node = pending.pop()
+            if isinstance(node, fx.Node) and node.op != "placeholder":
+                self.adopt(node, Annotation(), backward=backward)
+                pending += node.all_input_nodes
+        return result
+
     def detach_sizes(self) -> None:
         """Computes each size from the graph's symbols, so that no tensor is kept just for its size."""
         readers = (aten.sym_size.int, aten.sym_numel.default)
         for node in [node for node in self.graph.nodes if node.target in readers]:
-            if self._is_known(node.meta["val"]):
-                before = node.prev
+            if self._is_known(value := node.meta["val"]):
                 with self.graph.inserting_before(node):
-                    size = node_for(aot.expression(node.meta["val"]), self.symbols, self.graph)
-                while (before := before.next) is not node:
-                    self.adopt(before, Annotation(), backward=node not in self.joint.forward)
+                    size = self.size(aot.expression(value), backward=node not in self.joint.forward)
                 node.replace_all_uses_with(size)
                 self.erase_unused([node])
 
@@ -89,8 +103,13 @@ class GraphRewriter:
         if op.op != "call_function" or self.keeps_its_turn(op):
             return False
         # A dropout mask is smaller than Inductor's random numbers, so it is what stays whole.
-        if any(ops.has(arg.target, Trait.SEEDED) for arg in op.all_input_nodes):
+        drawn = (arg for arg in op.all_input_nodes if ops.has(arg.target, Trait.SEEDED))
+        if any(shape_of(arg) and not ops.info(arg.target).rule for arg in drawn):
             return False
+        return self.has_known_sizes(op)
+
+    def has_known_sizes(self, op: fx.Node) -> bool:
+        """Returns whether all of an op's tensors are plain, with sizes that the inputs give."""
         values = tree_leaves([node.meta.get("val") for node in (op, *op.all_input_nodes)])
         return all(value is None or self._is_known(value) for value in values)
 

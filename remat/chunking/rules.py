@@ -34,6 +34,7 @@ Rule: TypeAlias = Callable[[fx.Node, list[Shape]], Sequence[Labels]]
 
 # Ops that take a window of a dimension, and the place of the window among their tensors.
 _WINDOWS = {"slice": 1, "slice_scatter": 1, "slice_backward": 0}
+_BY_HEAD = "sample", "head", None, None
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class AxisMapping:
 
 
 def name_of(op: fx.Node) -> str:
-    known = isinstance(op.target, OpOverload) and op.target.namespace in ("aten", "prims")
+    known = isinstance(op.target, OpOverload) and op.target.namespace in ("aten", "prims", "remat")
     return nodes.packet(op).__name__ if known else ""
 
 
@@ -89,8 +90,23 @@ def _labelled(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[
     dims = [list(each).index(label) if label in each else None for each in labels]
     sizes = (shape[dim] for shape, dim in zip(shapes, dims, strict=True) if dim is not None)
     if any(difference(size, shapes[place][axis.dim]) != 0 for size in sizes):
-        return None
+        return _by_group(shapes, dims, place, axis) if label == "head" else None
     return [None if dim is None else replace(axis, dim=dim) for dim in dims]
+
+
+def _by_group(
+    shapes: list[Shape], dims: list[int | None], place: int, axis: Axis
+) -> list[Axis | None] | None:
+    """Maps heads where several of the queries' share a key's. A slice takes whole groups of them."""
+    heads = shapes[place][axis.dim]
+    inners = [
+        dim and quotient(axis.inner * shape[dim], heads)
+        for shape, dim in zip(shapes, dims, strict=True)
+    ]
+    if axis.skip or axis.trim or inners.count(None) > dims.count(None):
+        return None
+    pairs = zip(dims, inners, strict=True)
+    return [None if dim is None else replace(axis, dim=dim, inner=inner) for dim, inner in pairs]
 
 
 def _reshaped(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[Axis | None] | None:
@@ -219,11 +235,11 @@ def _pool(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
 
 
 def _attention(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
-    """Labels attention by sample and by head. Only the mask, the last operand, may be broadcast."""
-    labels: list[Labels] = [["sample", "head", None, None][: len(shape)] for shape in shapes]
-    if aot.argument(op, "attn_mask") is not None:
-        mask = len(operands_of(op)) - 1
-        labels[mask] = _broadcast(shapes[mask], ["sample", "head", None, None])
+    """Labels attention by sample and by head. Only the mask may be broadcast."""
+    labels: list[Labels] = [_BY_HEAD[: len(s)] if len(s) > 2 else [None] * len(s) for s in shapes]
+    if mask := aot.argument(op, "attn_mask") or aot.argument(op, "attn_bias"):
+        place = operands_of(op).index(mask)
+        labels[place] = _broadcast(shapes[place], _BY_HEAD)
     return labels
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from remat._torch import aot
-from remat.chunking.rewrite import CHUNKED_KEY, ChunkedTensorInfo
+from remat.chunking.rewrite import CHUNKED_KEY, LoopInfo
 from remat.compile import advice
 from remat.compile.planner import Plan
 from remat.graph import nodes
@@ -71,8 +71,8 @@ def over_time(ends: Sequence[float], memory: Sequence[int]) -> tuple[int, ...]:
 
 def _loops(plan: Plan) -> Iterator[SliceReport]:
     for index, (op, task) in enumerate(zip(plan.problem.ops, plan.lowered.tasks, strict=True)):
-        if op.config and task.node:
-            chunked: ChunkedTensorInfo = task.node.meta[CHUNKED_KEY]
+        if op.config and task.node and CHUNKED_KEY in task.node.meta:
+            chunked: LoopInfo = task.node.meta[CHUNKED_KEY]
             where = chunked.annotation.op, chunked.annotation.module, chunked.annotation.source
             when: Any = "forward, with its gradients" if chunked.takes_gradients else "forward"
             when = when if index < plan.problem.boundary else "backward"
@@ -133,6 +133,8 @@ def _why_saved(plan: Plan, node: fx.Node, value: int) -> str:
     if answer is not None and answer in RUNS_ONCE:
         return f"policy: {answer.name}"
     if plan.lowered.joint.recompute_ban(producer) is Ban.HARD:
+        if nodes.is_loop(producer) and nodes.ONCE_KEY in producer.meta:
+            return "a gradient that forward has taken"
         if nodes.is_loop(producer):
             return "it is sliced together with an op that runs once"
         if PROTECTS_KEY in producer.meta:
@@ -191,6 +193,9 @@ def _label(plan: Plan, value: int) -> str:
         return _TANGENTS
     if plan.problem.values[value].returned:
         return _OUTPUTS if node in joint.forward else _GRADIENTS
+    loop = nodes.producer_of(node).meta.get(CHUNKED_KEY)
+    if loop and loop.takes_gradients and value in plan.solution.simulation.saved:
+        return _GRADIENTS
     annotation = joint.annotations[node]
     what = annotation.name or annotation.op or node.name
     what += "" if node in joint.forward else " (backward)"

@@ -128,7 +128,8 @@ class GraphUnit:
     """A graph's plans, for one set of the policy's answers and of bounds on its sizes.
 
     It is a `Unit` to the step's solver. `labels` say which of the user's inputs has each size, and
-    `in_place` which weights get their gradients added to their `.grad`.
+    `in_place` which weights get their gradients added to their `.grad`. If it `may_guess`, forward may
+    take gradients as if only the loss will get one.
     """
 
     def __init__(
@@ -138,10 +139,12 @@ class GraphUnit:
         bounds: dict[str, int],
         labels: Mapping[str, str],
         in_place: tuple[int, ...] = (),
+        may_guess: bool = True,
     ) -> None:
         self._source, self._sites, self.bounds, self._in_place = source, sites, bounds, in_place
         self._labelled = {labels[name]: size for name, size in bounds.items() if name in labels}
-        self._cache = source.cache.under(sites, bounds, in_place)
+        self._may_guess = may_guess
+        self._cache = source.cache.under(sites, bounds, in_place, may_guess)
         self.plans: dict[Objective, CompiledPlan] = {}
 
     def compile(self, objective: Objective, room: Usage | None = None) -> CompiledPlan:
@@ -209,7 +212,9 @@ class GraphUnit:
     @functools.cached_property
     def planner(self) -> Planner:
         assert self._source.trace is not None
-        target = replace(self._source.target.info, in_place=self._in_place)
+        target = replace(
+            self._source.target.info, in_place=self._in_place, may_guess=self._may_guess
+        )
         return Planner(joint_graph(self._source.trace, self._sites), target)
 
     def _run_round(self, round_: Round) -> CompiledPlan:

@@ -1,25 +1,32 @@
 """Lowers a joint graph once, and finds its plans.
 
 The search chooses among candidates: the graph whole and, if slicing is allowed, the graph with more and
-more of its widest tensors sliced. Each candidate is lowered when the search first gets to it.
+more of its widest tensors sliced, or in micro-batches. Each is lowered when the search first gets to it.
 """
 
 import copy
+import functools
 import itertools
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from torch import fx
+
+from remat.chunking import samples
 from remat.chunking.choose import chunked_graphs
-from remat.chunking.configs import configs_of, description_of
+from remat.chunking.configs import LoopConfigs, description_of
+from remat.chunking.redo import REDOES_KEY
+from remat.chunking.rewrite import CHUNKED_KEY
+from remat.chunking.rewriter import GraphRewriter
 from remat.graph import nodes
 from remat.graph.joint import JointGraph
 from remat.log import stage
-from remat.passes.lower import CONFIGS_KEY, Lowered, lower
+from remat.passes.lower import CONFIGS_KEY, DESCRIBE_KEY, Lowered, lower
 from remat.passes.target import TargetInfo
 from remat.plan.objective import MinSaved, Objective, PeakLimit
-from remat.plan.problem import ChunkConfig, Problem
-from remat.plan.solve import Solution, solve
+from remat.plan.problem import Problem
+from remat.plan.solve import Candidates, Solution, solve
 from remat.policy.answers import CheckpointPolicy
 from remat.policy.safety import cannot_recompute
 
@@ -43,7 +50,7 @@ class Plan:
         return self.solution.problem
 
 
-class Candidates:
+class _OnDemand:
     """Problems that are made on demand, and can be iterated over any number of times."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
@@ -57,15 +64,25 @@ class Planner:
     """Plans one joint graph for any number of objectives, and searches only once for each."""
 
     def __init__(self, joint: JointGraph, target: TargetInfo) -> None:
-        self._target = target
+        self._joint, self._target = joint, target
         self._lowered: list[Lowered] = []
         self._found: dict[Objective, tuple[Solution | None, float]] = {}
-        self.candidates = Candidates(self._lower(joint))
+        self._configs: dict[object, LoopConfigs] = {}  # equal layers share theirs
+        families = [self._by_width()]
+        if target.slicing:
+            families += map(
+                self._sliced,
+                (
+                    samples.in_one_pass(joint, target.loop_op, may_guess=target.may_guess),
+                    samples.in_two_passes(joint, target.loop_op),
+                ),
+            )
+        self.candidates = Candidates(*map(_OnDemand, families))
 
     def solve(self, objective: Objective) -> Solution | None:
         if objective not in self._found:
             start = time.perf_counter()
-            next(iter(self.candidates))  # so that lowering is not logged as part of the search
+            _ = self._whole  # so that lowering is not logged as part of the search
             with stage(f"solve for {objective}"):
                 solution = solve(self.candidates, objective)
             self._found[objective] = solution, time.perf_counter() - start
@@ -76,49 +93,65 @@ class Planner:
         if (solution := self.solve(objective)) is None:
             return self.plan(MinSaved(), audits_loops=audits_loops)
         if audits_loops and (ratios := self._loop_errors(solution)):
-            scaled = (self._scaled(i, problem, ratios) for i, problem in enumerate(self.candidates))
-            solution = solve(Candidates(scaled), objective) or solution
-        lowered, whole = self._lowered[solution.candidate], next(iter(self.candidates))
+            scaled = (map(self._scaled, each, itertools.repeat(ratios)) for each in self.candidates)
+            solution = solve(Candidates(*map(_OnDemand, scaled)), objective) or solution
+        lowered = self._lowered[solution.problem.candidate]
         _check_obeyed(lowered, solution)
         budget = objective.peak if isinstance(objective, PeakLimit) else None
-        return Plan(lowered, solution, whole, budget, self._found[objective][1])
+        return Plan(lowered, solution, self._whole, budget, self._found[objective][1])
 
-    def _lower(self, joint: JointGraph) -> Iterator[Problem]:
-        target = self._target
+    @functools.cached_property
+    def _whole(self) -> Problem:
+        joint, target = self._joint, self._target
         with stage("lower"):
-            whole = self._add(lower(joint.copy() if target.slicing else joint, target))
-        yield whole
-        least = sum(int(value.size) for value in whole.values if value.returned) // _NEGLIGIBLE
-        configs: dict[str, tuple[ChunkConfig, ...]] = {}  # equal layers share theirs
-        for rewriter in chunked_graphs(joint, target.loop_op, least) if target.slicing else ():
+            return self._add(lower(joint.copy() if target.slicing else joint, target))
+
+    def _by_width(self) -> Iterator[Problem]:
+        yield self._whole
+        if self._target.slicing:
+            least = sum(int(v.size) for v in self._whole.values if v.returned) // _NEGLIGIBLE
+            yield from self._sliced(chunked_graphs(self._joint, self._target.loop_op, least))
+
+    def _sliced(self, rewriters: Iterable[GraphRewriter]) -> Iterator[Problem]:
+        whole = self._whole
+        for rewriter in rewriters:
             with stage("lower a sliced candidate"):
                 rewriter.joint.lint()
-                for node in filter(nodes.is_loop, rewriter.graph.nodes):
-                    if (description := description_of(node)) not in configs:
-                        configs[description] = configs_of(node, target)
-                    node.meta[CONFIGS_KEY] = configs[description]
-                problem = self._add(lower(rewriter.joint.copy(), target))
+                self._configure(list(filter(nodes.is_loop, rewriter.graph.nodes)))
+                problem = self._add(lower(rewriter.joint.copy(), self._target))
             problem = replace(problem, whole_cost=whole.cost, whole_forward_cost=whole.forward_cost)
             yield replace(problem, overrules=rewriter.overrules)
 
+    def _configure(self, loops: list[fx.Node]) -> None:
+        """Gives each loop its configs. One that only redoes the loop before it seldom runs."""
+        for node in loops:
+            if REDOES_KEY not in node.meta:
+                key = description_of(node), *node.meta[CHUNKED_KEY].origins.values()
+                if key not in self._configs:
+                    self._configs[key] = LoopConfigs(node, self._target)
+                configs = self._configs[key]
+            free = tuple(replace(config, cost=0.0) for config in configs.all)
+            node.meta[CONFIGS_KEY] = free if REDOES_KEY in node.meta else configs.all
+            node.meta[DESCRIBE_KEY] = configs.description
+
     def _add(self, lowered: Lowered) -> Problem:
         self._lowered.append(lowered)
-        return lowered.problem.bind(lowered.bounds)
+        return replace(lowered.problem.bind(lowered.bounds), candidate=len(self._lowered) - 1)
 
     def _loop_errors(self, solution: Solution) -> dict[str, float]:
         """Returns audited over simulated scratch space, for each loop where they differ much."""
         audit, ratios = self._target.audit_loop, {}
-        tasks = self._lowered[solution.candidate].tasks
+        tasks = self._lowered[solution.problem.candidate].tasks
         for op, task in zip(solution.problem.ops, tasks, strict=True):
             if audit and op.config and task.node:
-                real = audit(task.node, op.config.longest)
+                real = audit(task.node, task.node.meta[DESCRIBE_KEY](op.config), op.config.longest)
                 if abs(real - op.config.scratch) > solution.peak * _TOLERANCE:
                     ratios[description_of(task.node)] = real / op.config.scratch
         return ratios
 
-    def _scaled(self, candidate: int, problem: Problem, ratios: dict[str, float]) -> Problem:
+    def _scaled(self, problem: Problem, ratios: dict[str, float]) -> Problem:
         ops = list(problem.ops)
-        for index, task in enumerate(self._lowered[candidate].tasks):
+        for index, task in enumerate(self._lowered[problem.candidate].tasks):
             if (op := ops[index]).configs and task.node:
                 ratio = ratios.get(description_of(task.node), 1)
                 configs = tuple(replace(c, scratch=round(ratio * c.scratch)) for c in op.configs)

@@ -1,13 +1,12 @@
 """What the driver needs of a compiler, and the simpler of the two: ATen."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import fx
 
 from remat._torch import staged
-from remat.chunking.loop import INTERPRETED
+from remat.chunking.run import INTERPRETED
 from remat.compile.planner import Plan
 from remat.graph.annotations import Site
 from remat.passes.inner_backward import recompute_regions
@@ -36,7 +35,8 @@ class Target(NamedTuple):
     compile: Callable[[Plan, Graphs, Finish, range], Executable]
     is_exact: bool  # whether its peak is always the simulated one
     is_cached: bool = False  # whether its front end takes a `cache_key`
-    in_order: staged.FrontEnd | None = None  # which keeps the ops' order, if `front_end` does not
+    # Compiles a graph with no backward in the order of its ops, and tells a list of its audited peak.
+    in_order: Callable[[list[int]], staged.FrontEnd] | None = None
 
     def compile_unpartitioned(
         self, gm: fx.GraphModule, inputs: Sequence[Any], sites: Sequence[Site]
@@ -44,8 +44,15 @@ class Target(NamedTuple):
         """Compiles a graph whose outputs need no gradient. It may take gradients of its own."""
         if not any(site.is_backward for site in sites):
             return self.front_end(gm, inputs)
-        rewrite = functools.partial(recompute_regions, sites=sites)
-        return staged.compile_rewritten(self.in_order or self.front_end, gm, inputs, rewrite)
+        return self.compile_rewritten(gm, inputs, lambda graph: recompute_regions(graph, sites))[0]
+
+    def compile_rewritten(
+        self, gm: fx.GraphModule, inputs: Sequence[Any], rewrite: Callable[[fx.Graph], None]
+    ) -> tuple[Callable[..., Any], int]:
+        """Compiles such a graph after a pass over its ops. Returns its audited peak too, or else 0."""
+        peaks: list[int] = []
+        front_end = self.in_order(peaks) if self.in_order else self.front_end
+        return staged.compile_rewritten(front_end, gm, inputs, rewrite), max(peaks, default=0)
 
 
 def compile_to_aten(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Executable:

@@ -38,9 +38,10 @@ def _lines(title: str, gm: fx.GraphModule, loops: dict[str, str]) -> Iterator[st
 
 def _call(node: fx.Node, loops: dict[str, str]) -> str:
     if nodes.is_loop(node):
-        operands, sizes, description, longest = node.args
+        operands, sizes, description, longest, *check = node.args
         name = loops.setdefault(str(description), f"loop_{len(loops)}")
-        return f"{name}({_text(operands)}, {_text(sizes)}, slice_length={longest})"
+        call = f"{name}({_text(operands)}, {_text(sizes)}, slice_length={longest})"
+        return f"redo({', '.join(map(_text, check))}) as {call}" if check else call
     args, named = node.args, node.kwargs
     if nodes.op_name(node).startswith("remat::"):
         args, named = (), aot.by_name(node.target, args, named)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """Answers questions about an FX node: its tensors, its sizes, and whether it may run twice."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from remat._torch import (
 from remat.device.allocator import Allocator
 from remat.ops import Trait
 from remat.policy.safety import why_op_runs_once
+
+ONCE_KEY = "remat_once"  # on a node: why its results can neither be made again nor be moved
 
 
 def op_name(node: fx.Node) -> str:
@@ -127,6 +129,28 @@ def readers(node: fx.Node) -> list[fx.Node]:
     return list(dict.fromkeys(found))
 
 
+def descendants(roots: Iterable[fx.Node], within: Container[fx.Node] | None = None) -> set[fx.Node]:
+    """Returns these nodes, and all that depend on them by way of nodes `within` some set."""
+    return _reachable(roots, lambda node: (n for n in node.users if within is None or n in within))
+
+
+def ancestors(roots: Iterable[fx.Node], without: Container[fx.Node]) -> set[fx.Node]:
+    """Returns these nodes, and all that they depend on by way of nodes outside some set."""
+    return _reachable(roots, lambda node: (n for n in node.all_input_nodes if n not in without))
+
+
+def _reachable(
+    roots: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]
+) -> set[fx.Node]:
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
+
+
 def subgraphs(node: fx.Node) -> list[fx.Graph]:
     module = node.graph.owning_module
     attributes = [arg for arg in node.all_input_nodes if arg.op == "get_attr"]
@@ -175,7 +199,7 @@ def has_effect(node: fx.Node) -> bool:
 def why_once(node: fx.Node) -> str | None:
     """Returns why running this op a second time would be wrong, or None if it is safe."""
     op = node.target
-    if reason := why_op_runs_once(op):
+    if reason := node.meta.get(ONCE_KEY) or why_op_runs_once(op):
         return reason
     if has_effect(node) or op is torch.ops.higher_order.with_effects:
         return "it has a side effect"

@@ -16,7 +16,7 @@ from remat.graph import nodes
 from remat.log import stage
 from remat.passes import checksums
 from remat.passes.fusion import ends_fusion_window
-from remat.passes.lower import CPU_RNG_STATE_BYTES, Lowered, Role, Task
+from remat.passes.lower import CPU_RNG_STATE_BYTES, DESCRIBE_KEY, Lowered, Role, Task
 from remat.passes.transfers import OffloadEmitter
 from remat.plan.solve import Solution
 
@@ -26,6 +26,20 @@ aten = torch.ops.aten
 @stage("emit")
 def emit(lowered: Lowered, solution: Solution) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Writes the schedule out as a new joint graph, and splits that where forward ends."""
+    joint, (written, saved) = lowered.joint, _write(lowered, solution)
+    graphs = aot.split(written, saved, joint.num_fwd_outputs, joint.static_inputs)
+    for gm in graphs:
+        gm.graph.lint()
+    return graphs
+
+
+def emit_as_one(lowered: Lowered, solution: Solution) -> fx.GraphModule:
+    """Writes the schedule out as one graph, for when no caller comes between the passes."""
+    return _write(lowered, solution)[0]
+
+
+def _write(lowered: Lowered, solution: Solution) -> tuple[fx.GraphModule, list[fx.Node]]:
+    """Returns the schedule as a joint graph, and what its backward reads of its forward."""
     joint, runs, writer = lowered.joint, Counter(solution.schedule), _Writer(lowered)
     num_fwd_outputs = joint.num_fwd_outputs
     results = tree_leaves(joint.graph.output_node().args)
@@ -41,7 +55,8 @@ def emit(lowered: Lowered, solution: Solution) -> tuple[fx.GraphModule, fx.Graph
         elif task.role is Role.KERNEL and not (reloads and task.node in writer.latest):
             writer.kernel(task, repeated=runs[index] > 1 and not reloads)
             if op.config and task.node:
-                writer.latest[task.node].update_arg(3, op.config.longest)
+                loop, text = writer.latest[task.node], task.node.meta[DESCRIBE_KEY](op.config)
+                loop.args = *loop.args[:2], text, op.config.longest, *loop.args[4:]
         offloads.after(position)
     # An output that only backward computes stands for the input that backward mutates.
     late = writer.results([r for r in results[:num_fwd_outputs] if r in joint.needs_tangent])
@@ -49,11 +64,7 @@ def emit(lowered: Lowered, solution: Solution) -> tuple[fx.GraphModule, fx.Graph
     gradients = writer.results(results[num_fwd_outputs:])
     writer.check_inputs()
     writer.graph.output(outputs + gradients).meta.update(joint.graph.output_node().meta)
-    written = aot.module_for(writer.graph, joint.graph.owning_module)
-    graphs = aot.split(written, writer.saved(gradients), num_fwd_outputs, joint.static_inputs)
-    for gm in graphs:
-        gm.graph.lint()
-    return graphs
+    return aot.module_for(writer.graph, joint.graph.owning_module or {}), writer.saved(gradients)
 
 
 _LATE = object()

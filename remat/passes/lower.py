@@ -32,6 +32,7 @@ from remat.policy.answers import MUSTS, OFFLOADS
 
 CPU_RNG_STATE_BYTES = 5056
 CONFIGS_KEY = "remat_chunk_configs"  # on a loop
+DESCRIBE_KEY = "remat_describe_loop"  # and a function from one of those to its text
 
 # Eager cross-entropy takes three times its input, and `square().mean()` four. One is the tangent.
 _LOSS_TEMPORARIES = 3
@@ -200,7 +201,8 @@ class _Builder:
         if node not in joint.forward:
             inputs, replay_inputs = inputs + replay_inputs, ()
         is_extern = self.fusion.kind(node) is Kind.EXTERN
-        scratch = self.target.scratch(node, self.model) if is_extern else 0
+        configs = node.meta.get(CONFIGS_KEY)
+        scratch = self.target.scratch(node, self.model) if is_extern and not configs else 0
         if ban is not Ban.HARD and nodes.needs_rng_replay(node):
             size = 0 if self.model.is_gpu else CPU_RNG_STATE_BYTES
             state = self._new_value(Value(f"{node.name}_rng_state", size))
@@ -227,7 +229,7 @@ class _Builder:
             offload_ban=self.target.offload.ban(joint, node, results),
             in_place=self.allocator.bound(in_place),
         )
-        if configs := node.meta.get(CONFIGS_KEY):
+        if configs:
             op = replace(op, configs=configs).with_config(configs[0])
         self.ops.append(op if op.offload_ban else self._offloaded_as_asked(op, results))
         self.tasks.append(Task(Role.KERNEL, node, body))

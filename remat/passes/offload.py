@@ -57,7 +57,13 @@ class OffloadConfig:
         special = (
             nodes.has_effect(op) or is_collective(op.target) or op.meta.get("unbacked_bindings")
         )
-        if special or not plain or not nodes.nbytes(op) or nodes.is_seed(op):
+        if (
+            special
+            or nodes.ONCE_KEY in op.meta
+            or not plain
+            or not nodes.nbytes(op)
+            or nodes.is_seed(op)
+        ):
             return Ban.HARD
         answers = {joint.annotations[result].answer for result in results}
         if answers & OFFLOADS:

@@ -25,9 +25,10 @@ class TargetInfo:
     kind: Callable[[fx.Node], Kind] | None = None  # None if it fuses nothing
     scratch: Scratch = scratch_bytes
     fix_layout: Callable[[fx.Graph, fx.Node], fx.Node] | None = None  # pins the traced strides
-    audit_loop: Callable[[fx.Node, int], int] | None = None  # a loop's scratch, by slice length
+    audit_loop: Callable[[fx.Node, str, int], int] | None = None  # by text and slice length
     costs: Costs = field(default_factory=Estimates)
     model_of: Callable[[torch.device], DeviceModel] = model_of
     slicing: bool = False
+    may_guess: bool = True  # that of several outputs, only the loss will get a gradient
     in_place: tuple[int, ...] = ()  # the inputs whose gradients backward adds to their `.grad`
     offload: OffloadConfig = field(default_factory=OffloadConfig)

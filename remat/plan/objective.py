@@ -44,7 +44,16 @@ class PeakAndSavedLimit:
     rough: bool = False  # search briefly
 
 
-Objective: TypeAlias = RunOnce | Fastest | MinPeak | MinSaved | PeakLimit | PeakAndSavedLimit
+@dataclass(frozen=True)
+class InMicroBatches:
+    """Be fastest within a peak, in micro-batches of one pass. There may be no such plan."""
+
+    peak: int
+
+
+Objective: TypeAlias = (
+    RunOnce | Fastest | MinPeak | MinSaved | PeakLimit | PeakAndSavedLimit | InMicroBatches
+)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class ChunkConfig:
     longest: int  # positions in a slice
     scratch: int
     cost: float
+    schedule: Schedule = ()  # of the body, if that is planned too
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Problem:
     overrules: bool = False  # whether its loops repeat an op against a soft ban
     link: Link | None = None  # if any op may be offloaded
     loss_room: int = 0  # what a loss outside the graph may need, beyond the tangents
+    candidate: int = 0  # which form of the graph it stands for, where there are several
 
     @cached_property
     def cost(self) -> float:

@@ -1,15 +1,15 @@
 """The one entry to the search: `solve(candidates, objective)`.
 
-`search.py` schedules one problem. This module chooses that problem: which candidate (the graph whole, or
-more and more of it sliced), how many slices each loop has, and which ops are offloaded.
+`search.py` schedules one problem. This module chooses that problem: which candidate, how many slices
+each loop has, and which ops are offloaded.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
-from typing import TypeAlias
+from itertools import chain, islice
+from typing import NamedTuple, TypeAlias
 
 from remat.plan import objective as goals
 from remat.plan.objective import Objective, Usage
@@ -26,11 +26,26 @@ _SAME_PEAK = 1.03
 _SMALL_BESIDE_THE_FLOOR = 12
 
 
+class Candidates(NamedTuple):
+    """The forms that a graph can take. Each can be iterated over often, and may be made on demand."""
+
+    by_width: Iterable[Problem]  # whole, and then with more and more of its widest tensors sliced
+    in_one_pass: Iterable[Problem] = ()  # micro-batches, whose forward takes their gradients too
+    in_two_passes: Iterable[Problem] = ()  # micro-batches, whose backward runs their forward again
+
+    @property
+    def whole(self) -> Problem:
+        return next(iter(self.by_width))
+
+    @property
+    def for_least_peak(self) -> Iterable[Problem]:
+        return chain(self.by_width, islice(chain(self.in_one_pass, self.in_two_passes), 1))
+
+
 @dataclass(frozen=True)
 class Solution:
     """A schedule, and the problem that it is for."""
 
-    candidate: int
     problem: Problem  # with the slices of each loop chosen, and the ops that are offloaded
     schedule: Schedule
     limit: int | None = 0  # up to which tensors in flight may raise the peak
@@ -71,60 +86,84 @@ class Solution:
         return Usage(max(memory[:boundary]), saved, backward, self.price, outputs)
 
 
-def solve(candidates: Iterable[Problem], objective: Objective) -> Solution | None:
-    """Returns the best solution found. Only a `PeakAndSavedLimit` may have none."""
-    whole = next(iter(candidates))
+def solve(candidates: Candidates, objective: Objective) -> Solution | None:
+    """Returns the best solution found. Only an objective that says so may have none."""
+    whole = candidates.whole
     match objective:
         case goals.RunOnce():
             return run_once(whole)
         case goals.Fastest():
             return _unbudgeted(whole)
         case goals.MinPeak():
-            return _least(candidates, _brief_smallest, smallest)
+            return _least(candidates.for_least_peak, _brief_smallest, smallest)
         case goals.MinSaved(unless_under):
             if (quickest := _unbudgeted(whole)).peak <= unless_under:
                 return quickest
-            return _least(candidates, _saving_nothing, _saving_nothing)
+            lean = chain(candidates.by_width, candidates.in_two_passes)
+            return _least(lean, _saving_nothing, _saving_nothing)
         case goals.PeakLimit(peak):
             return _cheapest(candidates, peak, whole.loss_room) or _nearest(candidates, peak)
         case goals.PeakAndSavedLimit(peak, saved, rough):
             room = max(peak - saved - sum(_at_boundary(whole)), 0)
             return _cheapest(candidates, peak, room, rough=rough)
+        case goals.InMicroBatches(peak):
+            return _in_micro_batches(candidates.in_one_pass, peak, 0, rough=False)
 
 
 def run_once(whole: Problem) -> Solution:
     """Returns the solution in which every op runs once, whatever the bans."""
     values = tuple(replace(value, save_ban=Ban.NONE) for value in whole.values)
-    return Solution(0, replace(whole, values=values), tuple(range(len(whole.ops))))
+    return Solution(replace(whole, values=values), tuple(range(len(whole.ops))))
 
 
 def _unbudgeted(whole: Problem) -> Solution:
-    return Solution(0, whole, fastest(whole), limit=None)
+    return Solution(whole, fastest(whole), limit=None)
 
 
-def _nearest(candidates: Iterable[Problem], budget: int) -> Solution:
+def _nearest(candidates: Candidates, budget: int) -> Solution:
     """Returns what comes closest to a budget, for when nothing fits it with room for the loss."""
-    whole = next(iter(candidates))
+    whole = candidates.whole
 
     def last_resort(problem: Problem) -> Schedule:
         # The whole has failed a full search, and the others were tried only briefly.
         return (nearest if problem is whole else fastest)(problem, budget, whole.loss_room)
 
-    solution = _leanest(candidates, _brief_smallest, last_resort)
+    solution = _leanest(candidates.for_least_peak, _brief_smallest, last_resort)
     return _coarsened(solution, max(budget, solution.peak))
 
 
 def _cheapest(
-    candidates: Iterable[Problem], budget: int, room: int, *, rough: bool = False
+    candidates: Candidates, budget: int, room: int, *, rough: bool = False
 ) -> Solution | None:
-    """Returns the fastest that fits. Candidates are tried for as long as each improves on the last."""
-    whole = next(iter(candidates))
-    best, free = None, _unbudgeted(whole).price
-    for index, candidate in enumerate(candidates):
-        found = _cheapest_grain(index, candidate, budget, room, rough, brief=index > 0)
+    """Returns the fastest that fits. Micro-batches are tried only where they could be faster."""
+    whole = candidates.whole
+    free = _unbudgeted(whole).price
+    best = _cheapest_by_width(candidates, budget, room, free, rough)
+    bounds = whole.least_surcharge, whole.forward_cost
+    for problems, least in zip(candidates[1:], bounds, strict=True):
+        if best and best.price <= free + least:
+            break
+        if found := _in_micro_batches(problems, budget, room, rough):
+            return min(filter(None, (best, found)), key=lambda solution: solution.price)
+    return best
+
+
+def _in_micro_batches(
+    problems: Iterable[Problem], budget: int, room: int, rough: bool
+) -> Solution | None:
+    found = (_cheapest_grain(problem, budget, room, rough, brief=True) for problem in problems)
+    return next((_coarsened(solution, budget) for solution in found if solution), None)
+
+
+def _cheapest_by_width(
+    candidates: Candidates, budget: int, room: int, free: float, rough: bool
+) -> Solution | None:
+    """Tries candidates for as long as each improves on the last. None has a price below `free`."""
+    best, whole = None, candidates.whole
+    for candidate in candidates.by_width:
+        found = _cheapest_grain(candidate, budget, room, rough, brief=candidate is not whole)
         if not (found and found.price <= free):
-            offloaded = offloading(candidate)
-            others = (_cheapest_grain(index, p, budget, room, rough, True) for p in offloaded)
+            others = (_cheapest_grain(p, budget, room, rough, True) for p in offloading(candidate))
             found = min(filter(None, (found, *others)), key=lambda each: each.price, default=None)
         if best and not (found and found.price < best.price):
             break
@@ -143,10 +182,10 @@ def _least(candidates: Iterable[Problem], compare: Search, finish: Search) -> So
     return _coarsened(solution, solution.peak)
 
 
-def curve(candidates: Iterable[Problem]) -> list[Solution]:
+def curve(candidates: Candidates) -> list[Solution]:
     """Returns solutions from the least peak to the fastest plan, by brief searches."""
-    low = _least(candidates, _brief_smallest, _brief_smallest)
-    high = _unbudgeted(next(iter(candidates)))
+    low = _least(candidates.for_least_peak, _brief_smallest, _brief_smallest)
+    high = _unbudgeted(candidates.whole)
     between = (
         _cheapest(candidates, b, 0, rough=True) for b in budgets_between(low.peak, high.peak)
     )
@@ -180,26 +219,25 @@ def _at_boundary(problem: Problem) -> tuple[int, int]:
 def _leanest(candidates: Iterable[Problem], compare: Search, finish: Search) -> Solution:
     """Returns the least sliced of those that peak lowest when `compare`d, as `finish` schedules it."""
     problems = [
-        (index, _chunked(problem, floor(_chunked(problem, 0)) // _SMALL_BESIDE_THE_FLOOR))
-        for index, candidate in enumerate(candidates)
+        _chunked(problem, floor(_chunked(problem, 0)) // _SMALL_BESIDE_THE_FLOOR)
+        for candidate in candidates
         for problem in (candidate, *islice(offloading(candidate), 1))
     ]
     if len(problems) == 1:
-        index, problem = problems[0]
-        return Solution(index, problem, finish(problem))
-    solutions = [Solution(index, problem, compare(problem)) for index, problem in problems]
+        return Solution(problems[0], finish(problems[0]))
+    solutions = [Solution(problem, compare(problem)) for problem in problems]
     lowest = min(solution.peak for solution in solutions)
     best = next(solution for solution in solutions if solution.peak <= _SAME_PEAK * lowest)
     return best if finish is compare else replace(best, schedule=finish(best.problem))
 
 
 def _cheapest_grain(
-    index: int, candidate: Problem, budget: int, room: int, rough: bool, brief: bool
+    candidate: Problem, budget: int, room: int, rough: bool, brief: bool
 ) -> Solution | None:
     best = None
     for problem in _finer_and_finer(candidate, budget // 8 if rough else budget // 2):
         schedule = fitting(problem, budget, room, rough=rough or brief)
-        found = Solution(index, problem, schedule, budget) if schedule else None
+        found = Solution(problem, schedule, budget) if schedule else None
         if best and not (found and found.price < best.price):
             break
         best = found
@@ -235,10 +273,12 @@ def _coarsened(solution: Solution, budget: int) -> Solution:
     problem, solution = solution.problem, replace(solution, limit=budget)
     if not problem.whole_cost:
         return solution
-    spare = [budget] * len(problem.ops)
+    # A planned body is dear to compile, so loops that have the same one stay alike.
+    keys = [(op.config and op.config.schedule) or index for index, op in enumerate(problem.ops)]
+    spare = dict.fromkeys(keys, budget)
     memory = simulate(problem, solution.schedule).memory
     for index, held in zip(solution.schedule, memory, strict=True):
-        spare[index] = min(spare[index], budget - held)
-    pairs = zip(problem.ops, spare, strict=True)
+        spare[keys[index]] = min(spare[keys[index]], budget - held)
+    pairs = zip(problem.ops, map(spare.__getitem__, keys), strict=True)
     ops = (_chunked_op(op, op.scratch + more) if more > 0 else op for op, more in pairs)
     return replace(solution, problem=replace(problem, ops=tuple(ops)))

@@ -15,6 +15,7 @@ import torch
 
 from remat._torch import autograd, tree_leaves
 from remat.capture.remap import FqnRemap
+from remat.chunking.run import times_redone
 from remat.device.model import DeviceModel
 from remat.errors import BudgetWarning
 from remat.passes import grad_ops
@@ -67,11 +68,18 @@ class ActiveStep:
         self._meter, self._model, self._listener = meter, model, listener
         self._footprint = Footprint(carried=gradients.carried, has_hooks=gradients.are_hooked)
         self.gradients, self._weights, self._returned = gradients, weights, 0
-        self._returned_before = grad_ops.returned_bytes()
+        self._returned_before, self._redone_before = grad_ops.returned_bytes(), times_redone()
         self._counts: Counter[CapturedGraph] = Counter()
         self._nodes: list[weakref.ref[Any]] = []
         self._dropped: deque[int] = deque()  # calls whose nodes have died, in whatever thread
         self._thread = threading.get_ident()
+
+    @property
+    def held(self) -> int:
+        """Returns the bytes of the weights' gradients now, and of what calls in flight have saved."""
+        self._note_dropped()
+        usages = (self.calls[index].plan.usage for index in self.machine.in_flight)
+        return gradient_bytes(self._weights, self._model) + sum(u.saved + u.outputs for u in usages)
 
     @property
     def takes_a_call(self) -> bool:
@@ -190,4 +198,8 @@ class ActiveStep:
             self._footprint |= Footprint(kept=gradient_bytes(weights, self._model) + self._returned)
         if self.plan_cache.adds_in_place:
             self._footprint |= Footprint(returned=grad_ops.returned_bytes() - self._returned_before)
+        if times_redone() > self._redone_before:  # which fits, but takes twice the time
+            self.has_left_plan = True
+            for call in self.calls:
+                call.key[0].may_guess = False
         self._listener.backward_ended(self)

@@ -43,6 +43,9 @@ class CapturedGraph:
 
     def __post_init__(self) -> None:
         self.habit = Habit.UNKNOWN
+        self.may_guess = (
+            True  # that only its loss gets a gradient, until a backward shows otherwise
+        )
         self._units: dict[tuple[int, ...], GraphUnit] = {}
 
     @classmethod
@@ -72,9 +75,9 @@ class CapturedGraph:
 
     def at(self, bounds: Sizes) -> GraphUnit:
         """Returns the graph's plans for sizes up to these."""
-        if (key := tuple(bounds.values())) not in self._units:
-            labels = self.shapes.labels
-            self._units[key] = GraphUnit(self.source, self.sites, bounds, labels, self.in_place)
+        if (key := (self.may_guess, *bounds.values())) not in self._units:
+            given = self.source, self.sites, bounds, self.shapes.labels
+            self._units[key] = GraphUnit(*given, self.in_place, self.may_guess)
         return self._units[key]
 
     @functools.cached_property

@@ -72,6 +72,11 @@ class StepController:
         assert self._step is not None
         return self._step.run(_form_of(graph, args, self._step.plan_cache), remap, sizes, args)
 
+    @property
+    def held(self) -> int:
+        """Returns the bytes that are known to count against the budget now."""
+        return self._step.held if self._step else 0
+
     def note_unplanned(self, peak: int) -> None:
         """Counts a graph with no backward, which runs now, in the step that is under way."""
         if self._step is not None and self._step.takes_a_call and self._step.machine.in_flight:

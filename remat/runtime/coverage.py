@@ -93,8 +93,10 @@ class Coverage:
         self._warned.add("mostly eager")
         return f"remat: most of the step runs eagerly, where no plan lowers its memory. {why}"
 
-    def check_unplanned(self, graph: UnplannedGraph, peak: int, budget: Budget) -> None:
-        """Warns if a graph that has no plan may exceed the budget by itself."""
+    def check_unplanned(
+        self, graph: UnplannedGraph, peak: int, budget: Budget, *, is_sliced: bool
+    ) -> None:
+        """Warns if a graph that has no backward may exceed the budget by itself."""
         if graph.holds_backward:
             self._warn(
                 graph.line,
@@ -104,8 +106,9 @@ class Coverage:
         elif isinstance(budget, Bytes) and peak > budget.count:
             self._warn(
                 graph.line,
-                f"the graph at {graph.line} needs no gradient, so it runs whole, and may take "
-                f"{format_bytes(peak)}, over the budget of {budget}. Give it smaller batches.",
+                f"the graph at {graph.line} needs no gradient, and may take {format_bytes(peak)}, "
+                f"over the budget of {budget}. Give it smaller batches"
+                + (": it cannot be sliced any finer." if is_sliced else ", or pass slicing=True."),
             )
 
     def runs_only_in_backward(self) -> None:

@@ -66,7 +66,7 @@ def forecast(
 
 def _curve_of_whole(graph: Layouts, gradients: Gradients) -> Iterator[Point]:
     candidates = graph.whole.at({}).planner.candidates
-    seconds = next(iter(candidates)).cost
+    seconds = candidates.whole.cost
     return (Point(s.peak + gradients.carried, s.added_cost / seconds) for s in curve(candidates))
 
 

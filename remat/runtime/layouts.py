@@ -5,6 +5,7 @@ inputs, which a group of blocks or the whole graph can drop. So the finest layou
 """
 
 import functools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -17,7 +18,17 @@ from remat.capture.remap import FqnRemap
 from remat.compile.driver import Source
 from remat.graph import nodes
 from remat.graph.annotations import Annotation, Site
-from remat.plan.objective import UNLIMITED, Fastest, MinPeak, MinSaved, Objective, PeakLimit, Usage
+from remat.plan.objective import (
+    UNLIMITED,
+    Fastest,
+    InMicroBatches,
+    MinPeak,
+    MinSaved,
+    Objective,
+    PeakLimit,
+    Usage,
+)
+from remat.plan.units import CallSite, assign_plans
 from remat.runtime.captured import CapturedGraph, Extent
 from remat.runtime.shapes import Sizes
 from remat.runtime.split import Gradients, PieceCall, Split
@@ -32,6 +43,8 @@ _HEAVY_BYTES = 4 * 2**20  # of weights, below which a graph is split only once g
 _HEAVY_SHARE = 1 / 4  # of all its activations, that the gradients which could leave early come to
 _WORTH_A_TRY = 0.03  # of the peak
 _LARGE = 1000  # calls, from which a graph is planned whole only if nothing else fits
+_LONGEST_IN_A_LOOP = 3000  # calls
+_WORTH_MICRO_BATCHES = 0.05  # of a step's time
 _LOSS = 4  # times the outputs, for a loss that has not been seen yet
 
 
@@ -105,6 +118,46 @@ class Layouts:
             if peak < (1 - _WORTH_A_TRY) * lowest or peak <= limit < lowest:
                 best, lowest, overhead = layout, peak, own
         yield best, False
+
+    def limit_for_micro_batches(
+        self, bounds: Sizes, budget: Bytes | Share | Least, gradients: Gradients
+    ) -> int | None:
+        """Returns the budget in bytes, if a graph that would be split is faster whole, in micro-batches.
+
+        They take in all of a step, so their compile grows with depth, and has to gain enough.
+        """
+        is_allowed = self.whole.source.target.info.slicing and not gradients.are_hooked
+        if not is_allowed or isinstance(budget, Least) or (split := self.first(gradients)) is None:
+            return None
+        if len(self._cuts.calls) > _LONGEST_IN_A_LOOP or not self._has_samples(split):
+            return None
+        fastest = self._peak(split, bounds, gradients, Fastest())
+        limit = budget.count if isinstance(budget, Bytes) else budget.of(fastest)
+        if not self.whole.weight_bytes < (room := limit - gradients.carried) or fastest <= limit:
+            return None
+        units, lean = (
+            [p.graph.at(bounds) for p in split.pieces],
+            usages_of(split, bounds, MinSaved()),
+        )
+        trace = split.trace(bounds, gradients)
+        chosen = assign_plans(trace, list(map(CallSite, lean, units)), limit, prepares=False)
+        usages = [
+            units[i].estimate(chosen[i]) or own if i in chosen else own
+            for i, own in enumerate(lean)
+        ]
+        price = (
+            sum(usage.price for usage in usages) if max(trace.load(usages)) <= limit else math.inf
+        )
+        worth_it = _WORTH_MICRO_BATCHES * sum(unit.planner.candidates.whole.cost for unit in units)
+        if price < worth_it:
+            return None
+        whole = self.whole.at(bounds).estimate(InMicroBatches(room))
+        return limit if whole and whole.price < price - worth_it else None
+
+    def _has_samples(self, split: Split) -> bool:
+        """Returns whether what passes between the pieces may be a batch of several samples."""
+        tensors = (tensor for node in split.annotations for tensor in dynamo.tensors_of(node))
+        return any(t.requires_grad and t.dim() and aot.size_hint(t.shape[0]) > 1 for t in tensors)
 
     def _preferred(self, gradients: Gradients) -> Iterator[Layout]:
         """Yields the layouts from the finest to the whole."""

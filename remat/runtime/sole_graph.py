@@ -1,5 +1,6 @@
 """Plans a step that is one call of one graph. All of it is known, so it needs no profile."""
 
+import contextlib
 from dataclasses import replace
 
 from remat.budget import Bytes, Least, Share
@@ -94,6 +95,9 @@ def plan_sole_graph(
     persists: bool = True,
 ) -> StepPlan:
     """Returns the plan for the first layout that fits. Unless it `persists`, only one is tried."""
+    if limit := graph.limit_for_micro_batches(bounds, budget, gradients):
+        with contextlib.suppress(BudgetError):
+            return _plan_whole(graph, bounds, Bytes(limit), gradients.carried)
     errors = []
     fitting = (layout for layout, _ in graph.fitting(bounds, budget, gradients))
     for layout in fitting if persists else [graph.first(gradients)]:

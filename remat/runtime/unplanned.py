@@ -1,25 +1,38 @@
-"""Estimates the peak of a graph that has no backward, and so no plan."""
+"""Counts a graph that has no backward against the budget, and slices it if it would not fit."""
 
+import functools
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from remat._torch import aot, dynamo, storage_id, tree_leaves
+from remat._torch.snapshot import CompileSnapshot
+from remat.compile.driver import Code
+from remat.compile.no_backward import compile_sliced
+from remat.compile.target import Target
 from remat.device.allocator import allocator_of
 from remat.device.memory import main_device
 from remat.graph.annotations import source_line
 from remat.graph.nodes import storage_bytes
-from remat.runtime.shapes import Shapes
+from remat.plan.objective import PeakLimit
+from remat.runtime.shapes import FULL_HEADROOM, Shapes, Sizes, covers
+
+
+class _Sliced(NamedTuple):
+    code: Code
+    bounds: Sizes  # up to which its peak holds
+    peak: int
+    is_least: bool  # that these sizes can have
 
 
 class UnplannedGraph:
     """One of Dynamo's graphs, taken to run op by op and to free each result after its last use."""
 
     def __init__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        self._shapes, self._length = Shapes(gm, inputs), len(gm.graph.nodes)
+        self.shapes, self._length = Shapes(gm, inputs), len(gm.graph.nodes)
         device = main_device(dynamo.example_tensors(gm))
         self._allocator, self._peaks = allocator_of(device), dict[tuple[int, ...], int]()
         self.line = next(filter(None, map(source_line, gm.graph.nodes)), "an unknown line")
@@ -35,8 +48,7 @@ class UnplannedGraph:
                 last[key] = position
         self._lifetimes = [(born, last[key], size) for key, (born, size) in first.items()]
 
-    def peak(self, args: Sequence[Any]) -> int:
-        sizes = self._shapes.read(args)
+    def peak(self, sizes: Sizes) -> int:
         if (key := tuple(sizes.values())) not in self._peaks:
             changes = [0] * (self._length + 1)
             with aot.planning_for(sizes):
@@ -46,3 +58,41 @@ class UnplannedGraph:
                     changes[last + 1] -= nbytes
             self._peaks[key] = max(accumulate(changes))
         return self._peaks[key]
+
+
+class SlicedToFit:
+    """Runs a graph that needs no gradient whole where there is room for that, and otherwise in slices."""
+
+    def __init__(
+        self, gm: fx.GraphModule, inputs: Sequence[Any], graph: UnplannedGraph, target: Target
+    ) -> None:
+        self._graph, self._target = graph, target
+        self._gm, self._snapshot = gm, CompileSnapshot(inputs)
+        self._sliced: list[_Sliced] = []
+
+    def code_for(self, sizes: Sizes, room: int) -> tuple[Code, int]:
+        """Returns the code for a call that has so many bytes left of the budget, and its peak."""
+        if (peak := self._graph.peak(sizes)) <= room:
+            return self._whole, peak
+        for headroom in (FULL_HEADROOM, 0):
+            bounds = self._graph.shapes.widen(sizes, headroom)
+            suited = [each for each in self._sliced if covers(each.bounds, sizes)]
+            if fitting := next((each for each in suited if each.peak <= room), None):
+                return fitting.code, fitting.peak
+            if not any(each.is_least and covers(bounds, each.bounds) for each in suited):
+                self._sliced.append(self._compile_sliced(bounds, room))
+        least = min((s for s in self._sliced if covers(s.bounds, sizes)), key=lambda s: s.peak)
+        return least.code, least.peak
+
+    @functools.cached_property
+    def _whole(self) -> Code:
+        code = self._snapshot.call(self._target.front_end, aot.copy_module(self._gm))
+        return self._snapshot.guarded(code, self._gm)
+
+    def _compile_sliced(self, bounds: Sizes, room: int) -> _Sliced:
+        """Aims at half of the room. That costs little, and leaves the rest to the step's other graphs."""
+        objective = PeakLimit(max(room // 2, 1))
+        with aot.planning_for(bounds):
+            copy = aot.copy_module(self._gm)
+            code, peak = self._snapshot.call(compile_sliced, self._target, objective, copy)
+        return _Sliced(self._snapshot.guarded(code, self._gm), bounds, peak, peak > room)

@@ -1,7 +1,6 @@
 """Random programs with wide tensors, sliced as far as they can be, against plain eager."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from remat.compile import planner
-from remat.plan.solve import solve
+from remat.plan.solve import Candidates, solve
 from tests.graph.test_random_programs import random_policy
 from tests.support import assert_matches_eager
 
@@ -67,8 +66,8 @@ class Program(nn.Module):
 
 
 def most_sliced(candidates, objective):
-    *others, last = candidates
-    return replace(solve([last], objective), candidate=len(others))
+    *_, last = candidates.by_width
+    return solve(Candidates([last]), objective)
 
 
 def check_program(seed, compiler, dynamic=False):

@@ -227,7 +227,7 @@ def test_a_loops_text_reads_back_as_the_same_loop():
     size = [LENGTH, FloorDiv(n + 1, 2)]
     part = body.call_function(torch.ops.aten.reshape.default, (filled, size))
     port = Port((8, size[1]), (size[1], 1), torch.half, torch.device("cuda", 1), Axis(0, skip=1))
-    loop = Loop(9, [n], 1, [port], body, [dataclasses.replace(port, parts=[part])])
+    loop = Loop(9, [n], 1, [port], body, [dataclasses.replace(port, part=part)])
     again = parse(str(loop))
     assert str(again) == str(loop)
     assert "clamp_default = aten.clamp.default(operand_0, -inf, 0.5)" in str(loop)

@@ -8,7 +8,7 @@ import pytest
 from remat.plan.allocate import Allocation, Moment, Span, Trace
 from remat.plan.objective import Fastest, MinSaved, Usage
 from remat.plan.simulate import check
-from remat.plan.solve import solve
+from remat.plan.solve import Candidates, solve
 from remat.plan.units import CallSite, assign_plans, pareto_front
 from tests.plan.problems import random_step
 
@@ -64,7 +64,7 @@ class Block:
         self.lean = self.prepared[MinSaved()] = self.estimate(MinSaved())
 
     def estimate(self, objective):
-        solution = solve([self.problem], objective)
+        solution = solve(Candidates([self.problem]), objective)
         return solution and solution.usage
 
     def prepare(self, objective, room):
@@ -80,7 +80,7 @@ def test_each_plan_of_a_pareto_front_keeps_to_its_limits(seed):
     assert block.lean.saved < front.pop(Fastest()).saved
     assert len(front) > 1
     for objective, usage in front.items():
-        schedule = solve([block.problem], objective).schedule
+        schedule = solve(Candidates([block.problem]), objective).schedule
         assert check(block.problem, schedule).peak <= objective.peak
         assert usage.saved <= objective.saved
 

@@ -9,11 +9,14 @@ import torch
 from torch import fx
 
 from remat._torch import aot, inductor
-from remat.chunking.axis import FIRST, LAST
-from remat.chunking.body import product_bytes, products, trace_body
+from remat._torch.inductor.draws import lower_as_a_draw
+from remat.chunking.axis import FIRST, LAST, LENGTH
+from remat.chunking.body import bytes_beside, trace_body
 from remat.chunking.configs import kinds_of_slice, loop_of
-from remat.chunking.loop import Loop, Values, define_loop_op
-from remat.compile.inductor.audit import LiveIns, distinct_bytes
+from remat.chunking.draws import RANDOM_AT
+from remat.chunking.loop import Loop, Values, parse
+from remat.chunking.run import define_loop_op
+from remat.compile.inductor.audit import LiveIns
 from remat.compile.inductor.steered import compile_steered
 from remat.device.model import model_of
 from remat.graph import nodes
@@ -27,7 +30,7 @@ class _Kernels:
 
 
 class _Body:
-    """A loop's compiled body. A slice's length is symbolic, so one compile serves every length."""
+    """A loop's compiled body. If its slices differ in length, one compile serves them all."""
 
     def __init__(self, loop: Loop, builds: bool = True) -> None:
         self._loop, self._builds = loop, builds
@@ -49,28 +52,28 @@ class _Body:
         return self._compiled[key]
 
     def _compile(self, values: Values) -> _Kernels:
-        sizes = inductor.Sizes(values, fixed=(FIRST, LAST))
+        loop, model = self._loop, model_of(self._loop.results[0].device)
+        is_even = not loop.symbols and loop.length % values[LENGTH] == 0
+        sizes = inductor.Sizes(values, fixed=values if is_even else (FIRST, LAST))
         with aot.fake_mode_scope(sizes.fake_mode):
-            body = trace_body(self._loop, sizes.values)
-            added = list(products(self._loop, body.graph))
-        largest = max(map(nodes.nbytes, body.graph.find_nodes(op="output")[0].all_input_nodes))
-        model = model_of(self._loop.results[0].device)
+            body = trace_body(loop, sizes.values, model)
+        largest = max(map(nodes.nbytes, body.graph.nodes))
+        beside = bytes_beside(loop, values, body.graph, model)
         inputs = [node.meta["val"] for node in body.graph.find_nodes(op="placeholder")]
         key, builds = f"{values} {self._builds}", lambda profile: self._builds
         run, profile = compile_steered(
             body, inputs, LiveIns(model), largest, builds, key, is_inference=True
         )
-        product = max((product_bytes(each, model) for each in added), default=0)
-        adding = distinct_bytes(profile.outputs) + product
-        return _Kernels(run, sizes, max(profile.peak, adding))
+        return _Kernels(run, sizes, beside + profile.peak)
 
 
 _body_of = functools.cache(_Body)
 COMPILED = define_loop_op("sliced_by_inductor", _body_of)
+lower_as_a_draw(RANDOM_AT)
 
 
-def audited_scratch(node: fx.Node, longest: int, builds: bool = True) -> int:
+def audited_scratch(node: fx.Node, description: str, longest: int, builds: bool = True) -> int:
     """Returns what a loop really takes with slices of this length, by compiling its body."""
-    loop, sizes = loop_of(node)
+    loop, sizes = parse(description), loop_of(node)[1]
     body = _body_of(loop) if builds else _body_of(loop, builds=False)
     return max(body.compile(each.values).peak for each in kinds_of_slice(loop, sizes, longest))

@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 
 from remat._torch import aot, backward, inductor, settings, staged, tree_leaves
-from remat.chunking.loop import INTERPRETED
+from remat.chunking.run import INTERPRETED
 from remat.compile.inductor.audit import LiveIns, MemoryProfile, distinct_bytes
 from remat.compile.inductor.kernels import fix_layout, kind, scratch
 from remat.compile.inductor.loops import COMPILED, audited_scratch
@@ -42,7 +42,7 @@ def compile_plan(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Ex
         warnings.warn(_NO_CUDA_GRAPHS, stacklevel=1)
     audit_loop = plan.lowered.target.audit_loop
     for node in (node for gm in graphs for node in gm.graph.nodes if nodes.is_loop(node)):
-        node.meta[SCRATCH_KEY] = audit_loop and audit_loop(node, aot.argument(node, "longest"))
+        node.meta[SCRATCH_KEY] = audit_loop and audit_loop(node, *node.args[2:4])
     # A new key never hits AOTAutograd's cache, which would skip the audit. Only the record has it.
     passes, key = _Passes(plan, peaks), uuid.uuid4().hex
     front_end = functools.partial(inductor.front_end, compile_pass=passes.compile, cache_key=key)
@@ -66,20 +66,23 @@ def _audit_only(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Exe
     return Executable(usage, finish(staged.aten_front_end, graphs) if usage.peak in peaks else None)
 
 
-def _compile_in_order(gm: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
-    """Compiles a graph that has no plan. Left alone, Inductor would run all recomputations first."""
-    tensors = (tensor for node in gm.graph.nodes for tensor in nodes.tensors(node))
-    live_ins, widest = (
-        LiveIns(model_of(main_device(tensors))),
-        max(map(nodes.nbytes, gm.graph.nodes)),
-    )
-    return compile_steered(gm, inputs, live_ins, widest, lambda profile: True, "", **options)[0]
+def _in_order(peaks: list[int]) -> staged.FrontEnd:
+    """Compiles a graph with no backward. Left alone, Inductor would run all recomputations first."""
+
+    def compile_pass(gm: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        tensors = (tensor for node in gm.graph.nodes for tensor in nodes.tensors(node))
+        live_ins = LiveIns(model_of(main_device(tensors)))
+        widest = max(map(nodes.nbytes, gm.graph.nodes))
+        code, profile = compile_steered(gm, inputs, live_ins, widest, lambda _: True, "", **options)
+        peaks.append(profile.peak)
+        return code
+
+    return functools.partial(inductor.front_end, compile_pass=compile_pass)
 
 
-_IN_ORDER = functools.partial(inductor.front_end, compile_pass=_compile_in_order)
 _INFO = TargetInfo("inductor", COMPILED, kind, scratch, fix_layout, audited_scratch)
 INDUCTOR = Target(
-    _INFO, inductor.front_end, compile_plan, is_exact=False, is_cached=True, in_order=_IN_ORDER
+    _INFO, inductor.front_end, compile_plan, is_exact=False, is_cached=True, in_order=_in_order
 )
 WITHOUT_KERNELS = Target(
     replace(
