@@ -41,6 +41,7 @@ class CompileSnapshot:
         self._settings = list(map(_settings_of, _CONFIGS))
         devices = (value.device for value in inputs if isinstance(value, torch.Tensor))
         self._ambient = ambient.StateSnapshot(ambient.settings(devices))
+        self._has_grad = torch.is_grad_enabled()
         self._whole = self  # whose graph Dynamo compiled, if this is of a piece
         self._checked_by_dynamo: int | None = None  # how many of the guards on sizes
         self.first: Callable[..., Any] | None = None  # the code that Dynamo's own compile made
@@ -111,7 +112,7 @@ class CompileSnapshot:
         enter(convert_frame.compile_lock)
         for config, settings in zip(_CONFIGS, self._settings, strict=True):
             enter(config.patch({k: v for k, v in settings.items() if getattr(config, k) is not v}))
-        enter(torch.enable_grad())
+        enter(torch.set_grad_enabled(self._has_grad))
         enter(self._ambient.revisited())
         enter(_disable_current_modes())
         enter(utils._disable_saved_tensors_hooks_during_tracing())

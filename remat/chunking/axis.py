@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -24,7 +25,8 @@ class Axis:
     """A loop's axis in one tensor: dimension `dim` is `outer` x the axis x `inner`.
 
     The tokens are such a factor of a dimension of size `batch * tokens`. The tensor may lack `skip`
-    positions at the start of the axis and `trim` at its end, as shifted logits do.
+    positions at the start of the axis and `trim` at its end, as shifted logits do. If it is
+    `folded`, dimensions `dim` and `dim + 1` are the axis together, as samples and tokens can be.
     """
 
     dim: int
@@ -32,18 +34,29 @@ class Axis:
     inner: Any = 1
     skip: int = 0
     trim: int = 0
+    folded: bool = False
 
     @property
     def extent(self) -> Size:
         """The number of positions of one slice that the tensor has."""
         return LENGTH - self.skip * FIRST - self.trim * LAST
 
+    @property
+    def dims(self) -> range:
+        return range(self.dim, self.dim + 1 + self.folded)
+
+    @property
+    def is_plain(self) -> bool:
+        """Returns whether each index of its dimensions is one position, and none is lacking."""
+        return (self.outer, self.inner, self.skip, self.trim) == (1, 1, 0, 0)
+
     def length_in(self, shape: Shape) -> Size | None:
-        own = quotient(shape[self.dim], self.outer * self.inner)
+        own = quotient(math.prod(shape[dim] for dim in self.dims), self.outer * self.inner)
         return None if own is None else own + self.skip + self.trim
 
     def sliced(self, shape: Shape) -> Shape:
-        return *shape[: self.dim], self.outer * self.extent * self.inner, *shape[self.dim + 1 :]
+        own = *[1] * self.folded, self.outer * self.extent * self.inner
+        return *shape[: self.dim], *own, *shape[self.dims.stop :]
 
     def unfolded(self, shape: Shape) -> Shape:
         """Returns the shape of a view of one slice. A view cannot merge `outer` with the axis."""

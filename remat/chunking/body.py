@@ -52,7 +52,7 @@ def trace_body(
             made[node].meta[SCRATCH_KEY] = totals.scratch_of_adding(made[node], model, scratch)
     for node, traced in made.items():
         traced.meta[ORIGIN_KEY] = node
-    graph.output([made[result.part] for result in loop.results])  # type: ignore[index]
+    graph.output([made[result.part] for result in loop.results])
     return aot.module_for(graph, {})
 
 

@@ -89,8 +89,8 @@ class _Option:
         spares = any(nodes.numel(tensor) >= width for tensor in made - whole)
         return spares and self.region.allows(self.groups)
 
-    def rank(self, seed_bytes: int) -> tuple[int, int, int]:
-        """Returns a sort key: rough memory, then loops, then the bytes that each slice moves again."""
+    def rank(self, seed_bytes: int) -> tuple[int, ...]:
+        """Returns a sort key: rough memory, loops, bytes that each slice moves again, and fineness."""
         taken = {nodes.base_of(tensor) for group in self.groups for tensor, _ in group.operands}
         results = {tensor for group in self.groups for tensor in group.results}
         whole = sum(nodes.nbytes(node) for node in taken | results if node.op != "placeholder")
@@ -98,7 +98,12 @@ class _Option:
         memory = whole + inside // 2 // min(self.length, _FINE_ENOUGH)
         again = [t for group in self.groups for t, axis in group.operands if axis is None]
         again += [tensor for tensor in results if self.region.axis_of(tensor) is None]
-        return 8 * memory // seed_bytes, len(self.groups), sum(map(nodes.nbytes, again))
+        return (
+            8 * memory // seed_bytes,
+            len(self.groups),
+            sum(map(nodes.nbytes, again)),
+            -self.length,
+        )
 
 
 def _regions_around(rewriter: GraphRewriter, seed: fx.Node) -> Iterator[tuple[ChunkRegion, int]]:

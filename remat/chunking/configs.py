@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torch import fx
 
-from remat._torch import aot
+from remat._torch import aot, tree_leaves
 from remat.chunking.axis import FIRST, LAST, LENGTH
 from remat.chunking.body import ORIGIN_KEY, bytes_beside, reordered, trace_body
 from remat.chunking.loop import Loop, Slice, bind, parse
@@ -95,9 +95,10 @@ class LoopConfigs:
     def _config(self, longest: int, kinds: list[tuple["_Body", Solution]]) -> ChunkConfig:
         count = -(-self._length // longest)
         scratch = max(body.beside + solution.peak for body, solution in kinds)
-        seconds = max(body.seconds + solution.added_cost for body, solution in kinds)
+        work = max(solution.problem.cost + solution.added_cost for _, solution in kinds)
+        seconds = work * self._length / longest + count * max(body.overhead for body, _ in kinds)
         schedule = kinds[0][1].schedule if self._origins else ()
-        return ChunkConfig(count, longest, scratch, count * seconds, schedule)
+        return ChunkConfig(count, longest, scratch, seconds, schedule)
 
 
 def loop_of(node: fx.Node) -> tuple[Loop, list[int]]:
@@ -137,7 +138,7 @@ class _Body:
 
         self.lowered = lower(_as_joint(graph, origins), target)
         self.candidates = Candidates([self.lowered.problem])
-        self.seconds = self.lowered.problem.cost + moved / model.rates.bandwidth + python
+        self.overhead = moved / model.rates.bandwidth + python  # whatever the slice's length
 
     def solve(self, objective: RunOnce | Fastest) -> Solution:
         solution = solve(self.candidates, objective)
@@ -148,7 +149,7 @@ class _Body:
 def _as_joint(graph: fx.Graph, origins: Mapping[str, Origin]) -> JointGraph:
     """Returns a traced body with its passes told apart. With no `origins`, all of it is forward."""
     output, inputs = graph.output_node(), graph.find_nodes(op="placeholder")
-    output.args = ([*output.args[0], *[None] * len(inputs)],)  # no part is an input's gradient
+    output.args = ([*tree_leaves(output.args), *[None] * len(inputs)],)  # no input has a gradient
     joint = JointGraph(graph, defaultdict(Annotation), 0, set(inputs), set())
     origin = Origin(Annotation())
     for node in reversed([node for node in graph.nodes if node.op == "call_function"]):

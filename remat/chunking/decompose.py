@@ -79,7 +79,7 @@ def _detach_the_seed(rewriter: GraphRewriter, attention: fx.Node) -> None:
             if isinstance(value, torch.SymInt) and rewriter.has_known_sizes(part):
                 other: Any = rewriter.size(aot.expression(value), backward=False)
             elif isinstance(value, torch.Tensor) and value.dim() < 2:
-                like = {"dtype": value.dtype, "device": value.device}
+                like: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
                 other = rewriter.call(aten.empty.memory_format, value.shape, **like, **place)
             elif value is None:
                 other = None

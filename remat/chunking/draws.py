@@ -49,7 +49,7 @@ def _draw_by_position(
     if not shape or shape_of(seed) or backward:
         return
     place: dict[str, Any] = {"annotation": Annotation(), "backward": False}
-    like = {"start": 0, "step": 1, "dtype": torch.int64, "requires_grad": False}
+    like: dict[str, Any] = {"start": 0, "step": 1, "dtype": torch.int64, "requires_grad": False}
     for tail in (shape[dim:] for dim in range(len(shape)) if shape[dim:] not in known):
         length, stride = (
             rewriter.size(each, backward=False) for each in (tail[0], math.prod(tail[1:]))

@@ -17,7 +17,7 @@ from remat import ops
 from remat._torch import aot
 from remat.chunking.axis import Axis, operands_of, shape_of
 from remat.chunking.linear import is_linear
-from remat.chunking.loop import parse
+from remat.chunking.loop import Loop
 from remat.chunking.regions import ChunkRegion, LoopGroup, op_of, results_of
 from remat.chunking.rewriter import GraphRewriter
 from remat.chunking.rules import name_of
@@ -47,7 +47,7 @@ class Gate(NamedTuple):
 def gate_of(region: ChunkRegion, group: LoopGroup, scaled: set[fx.Node]) -> Gate | None:
     """Returns how to tell which positions matter, if not all do. `scaled` depend on a tangent."""
     sliced = [*group.operands, *((tensor, region.axis_of(tensor)) for tensor in group.results)]
-    if region.margin or any(axis and axis != Axis(axis.dim) for _, axis in sliced):
+    if region.margin or any(axis and not axis.is_plain for _, axis in sliced):
         return None
     given = {at: t for at, (t, axis) in enumerate(group.operands) if _is_vector(t, axis)}
     gradients = {at: tensor for at, tensor in given.items() if tensor in scaled}
@@ -62,9 +62,9 @@ def gate_of(region: ChunkRegion, group: LoopGroup, scaled: set[fx.Node]) -> Gate
     return Gate(list(gradients), outside) if len(outside) == len(masks) else None
 
 
-def add_gate(rewriter: GraphRewriter, loop: fx.Node, gate: Gate) -> None:
+def add_gate(rewriter: GraphRewriter, loop: fx.Node, described: Loop, gate: Gate) -> None:
     """Gives a loop its gate as a last operand, if that can be computed before it."""
-    operands, described = aot.argument(loop, "operands"), parse(aot.argument(loop, "description"))
+    operands = aot.argument(loop, "operands")
     before = set(takewhile(lambda node: node is not loop, rewriter.graph.nodes))
     needed = sorted(nodes.ancestors((mask.node for mask in gate.masks), without=before) - before)
     backward = loop not in rewriter.joint.forward
@@ -88,6 +88,7 @@ def add_gate(rewriter: GraphRewriter, loop: fx.Node, gate: Gate) -> None:
             [*(Mask(operands[at]) for at in gate.gradients), *gate.masks]
         ):
             own = call(aten.eq.Scalar if is_inverted else aten.ne.Scalar, node, 0)
+            own = call(aten.clone.default, own, memory_format=torch.contiguous_format)
             own = call(aten.view.default, own, [length])
             matters = call(aten.logical_or.default, matters, own) if matters else own
     loop.update_arg(0, [*operands, matters])
@@ -98,7 +99,7 @@ def add_gate(rewriter: GraphRewriter, loop: fx.Node, gate: Gate) -> None:
 def _is_vector(tensor: fx.Node, axis: Axis | None) -> bool:
     """Returns whether a tensor has one element for each position."""
     return axis is not None and all(
-        n == 1 for dim, n in enumerate(shape_of(tensor)) if dim != axis.dim
+        n == 1 for dim, n in enumerate(shape_of(tensor)) if dim not in axis.dims
     )
 
 
@@ -107,11 +108,7 @@ def _masks_over(tensor: fx.Node, depth: int) -> Iterator[Mask | None]:
     for user in tensor.users:
         is_elementwise = ops.is_pointwise(user.target) and shape_of(user) == shape_of(tensor)
         mask = _mask_of(user, tensor) if is_elementwise or name_of(user) == "masked_fill" else None
-        if (
-            mask
-            and shape_of(mask.node) == shape_of(tensor)
-            and aot.is_surely_contiguous(mask.node.meta["val"])
-        ):
+        if mask and shape_of(mask.node) == shape_of(tensor):
             yield mask
         elif depth < _LONGEST_CHAIN and (is_elementwise or ops.has(user.target, Trait.RESHAPE)):
             yield from _masks_over(user, depth + 1)

@@ -49,10 +49,23 @@ class Port:
         """Returns a view of the slice that begins at `start` on the axis."""
         if (axis := self.axis) is None:
             return whole
-        dim, (outer, extent, inner) = axis.dim, bind((axis.outer, axis.extent, axis.inner), values)
-        if axis.outer != 1:
-            whole, dim = whole.unflatten(dim, (outer, whole.shape[dim] // outer)), dim + 1
-        return whole.narrow(dim, max(start - axis.skip, 0) * inner, extent * inner)
+        outer, extent, inner = bind((axis.outer, axis.extent, axis.inner), values)
+        return self.along(whole, outer).narrow(
+            self.dim, max(start - axis.skip, 0) * inner, extent * inner
+        )
+
+    def along(self, whole: torch.Tensor, outer: int = 1) -> torch.Tensor:
+        """Returns a view in which the axis runs along `dim` alone."""
+        assert self.axis is not None
+        if self.dim == (first := self.axis.dim):
+            return whole
+        flat = whole.flatten(first, self.axis.dims[-1])
+        return flat.unflatten(first, (outer, flat.shape[first] // outer))
+
+    @property
+    def dim(self) -> int:
+        assert self.axis is not None
+        return self.axis.dim + (self.axis.folded or self.axis.outer != 1)
 
 
 class Slice(NamedTuple):

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from remat.chunking.axis import Axis, operands_of
+from remat._torch import aot
+from remat.chunking.axis import Axis, difference, operands_of, shape_of
 from remat.chunking.rewriter import GraphRewriter
 from remat.chunking.rules import AxisMapping, map_axis, name_of
 from remat.cost.flops import flops
@@ -40,6 +41,14 @@ def results_of(op: fx.Node) -> list[fx.Node]:
 def is_free(op: fx.Node) -> bool:
     """Returns whether an op is a view or a constant, which is copied into each loop that reads it."""
     return nodes.is_view(op) or has(op.target, Trait.FILL)
+
+
+def _unfolds(tensor: fx.Node, axis: Axis) -> bool:
+    """Returns whether a view of the tensor has the axis in one dimension."""
+    if not axis.folded:
+        return True
+    first, second = (aot.expression(tensor.meta["val"].stride(dim)) for dim in axis.dims)
+    return difference(first, second * shape_of(tensor)[axis.dim + 1]) == 0
 
 
 @dataclass
@@ -129,7 +138,9 @@ class ChunkRegion:
         runs_once = any(joint.recompute_ban(op) is Ban.HARD for op in group.ops)
         axes = [axis for _, axis in group.operands]
         has_length = any(axes) or any(map(self.axis_of, group.results))
-        return has_length and not (runs_once and CheckpointPolicy.MUST_RECOMPUTE in answers)
+        ports = [*group.operands, *((tensor, self.axis_of(tensor)) for tensor in group.results)]
+        can_cut = has_length and all(_unfolds(tensor, axis) for tensor, axis in ports if axis)
+        return can_cut and not (runs_once and CheckpointPolicy.MUST_RECOMPUTE in answers)
 
     def span(self, *, backward: bool) -> list[fx.Node]:
         """Returns all nodes of one pass from the region's first op to its last."""

@@ -85,9 +85,9 @@ def rewrite(
             end.prepend(node)
     rewriter.erase_unused(region.mappings)
     calls = [new[0] for new in added.values()]
-    for call, gate in zip(calls, gates, strict=True):
+    for call, loop, gate in zip(calls, loops, gates, strict=True):
         if gate:
-            add_gate(rewriter, call, gate)
+            add_gate(rewriter, call, loop, gate)
     return calls
 
 

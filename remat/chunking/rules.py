@@ -58,7 +58,11 @@ def map_axis(op: fx.Node, place: int, axis: Axis) -> AxisMapping | None:
     shapes = [*map(shape_of, operands), *map(shape_of, values_of(op))]
     if ops.has(op.target, Trait.RESHAPE):
         axes = _reshaped(op, shapes, place, axis)
-    elif name in _WINDOWS and axis.dim == aot.argument(op, "dim") % len(shapes[0]):
+    elif (
+        name in _WINDOWS
+        and not axis.folded
+        and axis.dim == aot.argument(op, "dim") % len(shapes[0])
+    ):
         axes = _windowed(op, shapes, place, axis)
     else:
         axes = _labelled(op, shapes, place, axis)
@@ -85,13 +89,25 @@ def sliced_arguments(op: fx.Node, mapping: AxisMapping) -> dict[str, Any]:
 def _labelled(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[Axis | None] | None:
     rule = _RULES.get(ops.info(op.target).rule, _pointwise if ops.is_pointwise(op.target) else None)
     labels = rule(op, shapes) if rule else ()
-    if not labels or (label := labels[place][axis.dim]) is None:
+    if not labels or any(labels[place][dim] is None for dim in axis.dims):
         return None
+    if axis.folded:
+        first, second = (_labelled(op, shapes, place, Axis(dim)) for dim in axis.dims)
+        return first and second and _folded(first, second)
+    label = labels[place][axis.dim]
     dims = [list(each).index(label) if label in each else None for each in labels]
     sizes = (shape[dim] for shape, dim in zip(shapes, dims, strict=True) if dim is not None)
     if any(difference(size, shapes[place][axis.dim]) != 0 for size in sizes):
         return _by_group(shapes, dims, place, axis) if label == "head" else None
     return [None if dim is None else replace(axis, dim=dim) for dim in dims]
+
+
+def _folded(firsts: list[Axis | None], seconds: list[Axis | None]) -> list[Axis | None] | None:
+    """Maps two dimensions as one, if every tensor has them side by side or has neither."""
+    if [axis and Axis(axis.dim + 1) for axis in firsts] != seconds:
+        return None
+    is_plain = all(axis.is_plain for axis in firsts if axis)
+    return [axis and Axis(axis.dim, folded=True) for axis in firsts] if is_plain else None
 
 
 def _by_group(
@@ -110,17 +126,20 @@ def _by_group(
 
 
 def _reshaped(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[Axis | None] | None:
-    """Maps the axis through a reshape, which works if it comes to lie within one dimension."""
+    """Maps the axis through a reshape, which works if it comes to lie within a dimension, or be two."""
     if op.target is torch.ops.aten.view.dtype:
         return None
     known, other = shapes[place], shapes[1 - place]
     before = math.prod(known[: axis.dim]) * axis.outer
-    after = axis.inner * math.prod(known[axis.dim + 1 :])
-    for dim in range(len(other)):
+    after = axis.inner * math.prod(known[axis.dims.stop :])
+    options = [(dim, False) for dim in range(len(other))] + [
+        (dim, True) for dim in range(len(other) - 1)
+    ]
+    for dim, folded in options:
         outer = quotient(before, math.prod(other[:dim]))
-        inner = quotient(after, math.prod(other[dim + 1 :]))
-        if outer is not None and inner is not None:
-            found = replace(axis, dim=dim, outer=outer, inner=inner)
+        inner = quotient(after, math.prod(other[dim + 1 + folded :]))
+        found = replace(axis, dim=dim, outer=outer, inner=inner, folded=folded)
+        if outer is not None and inner is not None and (found.is_plain or not folded):
             return [axis, found] if place == 0 else [found, axis]
     return None
 

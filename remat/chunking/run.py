@@ -115,7 +115,7 @@ def _run_slice(
             return port.empty_slice(each.values).zero_()
         if places is None or port.axis is None:
             return port.cut(whole, *each)
-        return port.empty_slice(each.values).copy_(whole.index_select(port.axis.dim, places))
+        return port.empty_slice(each.values).copy_(port.along(whole).index_select(port.dim, places))
 
     inputs = [taken(*pair) for pair in zip(loop.operands, operands, strict=True)]
     inputs += [total for port, total in zip(loop.results, results, strict=True) if port.in_body]
@@ -127,7 +127,7 @@ def _run_slice(
         elif places is None:
             port.cut(result, *each).copy_(part)
         else:
-            result.index_copy_(port.axis.dim, places, part)
+            port.along(result).index_copy_(port.dim, places, part)
 
 
 INTERPRETED = define_loop_op("sliced", lambda loop: loop.interpret)

@@ -86,16 +86,18 @@ def _prepared(joint: JointGraph) -> GraphRewriter | None:
 def _regions(rewriter: GraphRewriter) -> Iterator[ChunkRegion]:
     """Yields the regions that the first dimensions of the inputs lead to, largest first."""
     work = {node: flops(node) for node in rewriter.graph.nodes if is_heavy(node)}
-    is_late = nodes.descendants([*work, *filter(nodes.is_loop, rewriter.graph.nodes)])
+    heavy = [*work, *filter(nodes.is_loop, rewriter.graph.nodes)]
+    is_late = nodes.descendants(heavy)
+    is_early = nodes.ancestors((arg for op in heavy for arg in op.all_input_nodes), without=())
     found: list[ChunkRegion] = []
     for tensor in _inputs(rewriter.joint):
         for dim, size in enumerate(tensor.meta["val"].shape[:2]):
             if aot.size_hint(size) < 2 or any(each.reads(tensor, Axis(dim)) for each in found):
                 continue
             region = ChunkRegion(rewriter, tensor, Axis(dim), 0, _LONGER * regions.MAX_REGION_OPS)
+            _leave_the_loss_whole(region, is_late, is_early)
             # What the inputs alone give, such as the number of valid labels, is made before the loop.
             region.leave_out_escaping(lambda op: op not in is_late)
-            _leave_the_loss_whole(region, is_late)
             found.append(region)
     share = {region: sum(work.get(op, 0) for op in region.mappings) for region in found}
     for region in sorted(found, key=share.__getitem__, reverse=True):
@@ -114,13 +116,19 @@ def _inputs(joint: JointGraph) -> list[fx.Node]:
     return [node for node in few if shape_of(node) and nodes.numel(node)][:_MAX_INPUTS]
 
 
-def _leave_the_loss_whole(region: ChunkRegion, is_late: set[fx.Node]) -> None:
-    """Drops the ops from the first that reads all samples to its derivative, if they are light."""
+def _leave_the_loss_whole(
+    region: ChunkRegion, is_late: set[fx.Node], is_early: set[fx.Node]
+) -> None:
+    """Drops the ops from the first that reads all samples to its derivative, if they are light.
+
+    A node `is_late` if it comes after some matmul or the like, and `is_early` if it comes before one.
+    """
     forward = region.rewriter.joint.forward
     coupled = [
         op
         for op in region.mappings
         if any(axis is None and tensor in is_late for tensor, axis in region.operands(op))
+        or (op in is_early and op in is_late and not any(region.mappings[op].results))
     ]
     loss = nodes.descendants(forward.intersection(coupled), within=forward)
     readers = {user for node in loss for user in node.users if user.op != "output"}

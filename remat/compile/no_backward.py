@@ -35,8 +35,10 @@ def compile_sliced(
         for node in planned.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
             if not node.users:  # the copy of a written input, in case it were read again
                 planned.erase_node(node)
-        for node in filter(nodes.is_loop, planned.nodes) if target.info.audit_loop else ():
-            node.meta[SCRATCH_KEY] = target.info.audit_loop(node, *node.args[2:4])
+        if audit := target.info.audit_loop:
+            for node in filter(nodes.is_loop, planned.nodes):
+                node.meta[SCRATCH_KEY] = audit(node, *node.args[2:4])
+        assert module is not None
         module.graph = planned
         simulated.append(plan.solution.peak)
 

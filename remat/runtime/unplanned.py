@@ -61,7 +61,7 @@ class UnplannedGraph:
 
 
 class SlicedToFit:
-    """Runs a graph that needs no gradient whole where there is room for that, and otherwise in slices."""
+    """Runs a graph that needs no gradient whole where there is room, and otherwise in slices."""
 
     def __init__(
         self, gm: fx.GraphModule, inputs: Sequence[Any], graph: UnplannedGraph, target: Target
@@ -90,7 +90,7 @@ class SlicedToFit:
         return self._snapshot.guarded(code, self._gm)
 
     def _compile_sliced(self, bounds: Sizes, room: int) -> _Sliced:
-        """Aims at half of the room. That costs little, and leaves the rest to the step's other graphs."""
+        """Aims at half of the room. That costs little, and leaves the rest to other graphs."""
         objective = PeakLimit(max(room // 2, 1))
         with aot.planning_for(bounds):
             copy = aot.copy_module(self._gm)

@@ -315,7 +315,7 @@ def test_a_graph_with_no_gradient_that_is_over_budget_warns_once(compiler):
         for count in (8, 16, 2000, 2000):
             run(torch.ones(count), torch.ones(count))
     assert len(texts) == 1
-    assert "needs no gradient, so it runs whole, and may take 15.3 MiB" in texts[0]
+    assert "needs no gradient, and may take 15.3 MiB" in texts[0]
 
 
 def test_any_number_of_models_can_be_compiled_in_one_process():

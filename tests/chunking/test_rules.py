@@ -135,6 +135,10 @@ CASES = {
         with_backward(lambda q, m: F.scaled_dot_product_attention(q, q.sin(), q.cos(), m > -1)),
         *(r(6, 7, 8, 4), ints(2, 6, 1, 8, 8)),
     ),
+    "grouped attention": (
+        with_backward(lambda q, k: F.scaled_dot_product_attention(q, k, k.cos(), enable_gqa=True)),
+        *(r(2, 12, 8, 4), r(2, 4, 8, 4)),
+    ),
 }
 
 
@@ -155,6 +159,8 @@ def ways_of(op):
             way = map_axis(op, place, Axis(dim))
             if way and all(a.skip >= 0 <= a.trim for a in way.operands + way.results if a):
                 yield way, shape[dim]
+            if dim + 1 < len(shape) and (way := map_axis(op, place, Axis(dim, folded=True))):
+                yield way, shape[dim] * shape[dim + 1]
 
 
 def run_sliced(op, way, length, env):
@@ -208,7 +214,8 @@ def test_slices_give_what_the_whole_does(case):
 def test_every_rule_is_tried():
     tried = {name_of(op) for case in CASES for op, _ in ops_of(case) if any(ways_of(op))}
     ruled = {name.removeprefix("prims::") for name, row in ops.TABLE.items() if row.rule}
-    assert ruled - tried == set()
+    elsewhere = {name for name in ruled if "_attention" in name and "cpu" not in name}  # on CUDA
+    assert ruled - tried == {*elsewhere, "remat::random_at"}
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,28 @@ def test_a_head_recomputes_nothing():
     assert ran["mm"] == ran["addmm"] == ran["addmm_"] == 0
 
 
+@pytest.mark.parametrize("loss", ["plain", "label smoothing", "per-token log-probabilities"])
+def test_a_head_skips_the_tokens_that_do_not_count(loss):
+    def masked(head, logits, ids):
+        is_prompt = ids % 4 > 0
+        if loss.startswith("per-token"):
+            return LOSSES[loss](head, logits, ids).masked_fill(is_prompt, 0).sum(1)
+        return LOSSES[loss](head, logits, ids.masked_fill(is_prompt, -100))
+
+    head, x = Head(), tokens()
+    head.loss = masked
+    assert_right_and_within(head, x, **QUARTER)
+    run, _ = compiled(head, **QUARTER)
+    for _ in range(2):
+        loss_of(run(x)).backward()
+        head.zero_grad()
+    counts = []
+    for ids in (4 * (x // 4), x, 4 * (x // 4) + 1):
+        counts.append(ops_run(lambda: loss_of(run(ids)).backward())["addmm"])  # noqa: B023
+        head.zero_grad()
+    assert counts[0] / 2 > counts[1] > counts[2] == 0
+
+
 @pytest.mark.filterwarnings("ignore:(?s).*more graphs")
 def test_early_gradients_follow_a_scaled_loss_accumulation_and_a_second_backward():
     plain = Head(tied=True)
