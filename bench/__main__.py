@@ -7,7 +7,18 @@ from pathlib import Path
 
 import torch
 
-from bench import budgets, checks, eager, first_step, frontier, gpu, offload, per_block, planner
+from bench import (
+    budgets,
+    checks,
+    eager,
+    first_step,
+    frontier,
+    gpu,
+    longest,
+    offload,
+    per_block,
+    planner,
+)
 from bench.architectures import ARCHITECTURES
 from bench.harness import DEVICE
 from bench.workloads import WORKLOADS
@@ -30,6 +41,7 @@ STANDALONE = {
     "depth": first_step.depth,
     "shapes": first_step.changing_shapes,
     "llama-8b": budgets.llama_8b,
+    "longest": longest.run,
 }
 
 

@@ -42,15 +42,18 @@ def explain(name, rounds):
     return {"no budget": peak}
 
 
-def llama_8b():
-    """Reads all that the card holds as an 8B Llama in bfloat16 accumulates two passes for each step."""
+def llama_8b_model():
     config = transformers.LlamaConfig(
         vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32,
         num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=8192, use_cache=False,
     )  # fmt: skip
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        ids = torch.zeros(1, 4096, dtype=torch.long)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def llama_8b():
+    """Reads all that the card holds as an 8B Llama in bfloat16 accumulates two passes for each step."""
+    model, ids = llama_8b_model(), torch.zeros(1, 4096, dtype=torch.long, device="cuda")
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     beside = 3 * sum(
         weight.nbytes for weight in model.parameters()

@@ -22,6 +22,7 @@ from remat.offload import host, pinned
 from tests.backend.test_verify import budget_warnings
 from tests.backend.training import per_block
 from tests.cuda.support import MIB, on_gpu, peaks, rows, tokens, train
+from tests.cuda.values import GroupedAttention
 from tests.offload.steps import EVERYTHING, Deep
 from tests.support import Stack, both_compilers, needs_cuda
 
@@ -34,6 +35,13 @@ def test_changing_shapes_keep_the_budget():
     batches = [rows(count, 512) for count in (20011, 9001, 24001, 23003, 24001, 24001, 24001)]
     measured = [peaks(model, lambda x=x: run(x), 1)[0] for x in batches]
     assert 0.9 * budget <= measured[-1] <= max(measured) <= budget
+
+
+def test_fused_attention_runs_in_micro_batches_within_the_budget():
+    model, x = on_gpu(lambda: GroupedAttention(256, 512)), rows(16 * 4099, 256).view(16, -1, 256)
+    measured, report = train(model, x, budget=3 * x.nbytes, slicing=True)
+    assert [loop.when for loop in report.sliced] == ["forward, with its gradients"]
+    assert measured[-1] <= report.peak_bytes <= 3 * x.nbytes
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import traceback
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import remat
 from remat import policies
@@ -80,6 +81,27 @@ def a_head_is_sliced(compiler):
     assert_as_eager(model, ids.cuda(), compiled(budget="64MiB", slicing=True, compiler=compiler))
 
 
+class GroupedAttention(nn.Linear):
+    def forward(self, x):
+        for _ in range(3):
+            q, k, v = super().forward(x).unflatten(-1, (-1, 64)).transpose(1, 2).split([4, 2, 2], 1)
+            if x.dtype is torch.float32:  # whose kernel knows no groups
+                k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            x = x + mixed.transpose(1, 2).flatten(2)
+        return x.float().sin().mean()
+
+
+def attention_runs_in_micro_batches(compiler, kernel):
+    dtype = torch.float32 if kernel == "EFFICIENT" else torch.bfloat16
+    model, x = on_gpu(lambda: GroupedAttention(256, 512), dtype), rows(16 * 4099, 256, dtype)
+    backend = remat.remat_backend(budget=3 * x.nbytes, slicing=True, compiler=compiler)
+    with sdpa_kernel(getattr(SDPBackend, f"{kernel}_ATTENTION")):
+        wrap = functools.partial(torch.compile, backend=backend)
+        assert_as_eager(model, x.view(16, 4099, 256), wrap, tolerance=3e-2)
+    assert [loop.when for loop in backend.report().sliced] == ["forward, with its gradients"]
+
+
 def tensors_come_back(compiler, to_files):
     model, x = on_gpu(lambda: Summed(mlp(4, 256)), torch.float32), rows(20011, 256, torch.float32)
     offload = remat.CheckpointPolicy.MUST_CPU_OFFLOAD
@@ -106,6 +128,7 @@ CHECKS = {
         (attention_is_replayed, compiler),
         (convolutions_are_recomputed, compiler),
         (a_head_is_sliced, compiler),
+        *((attention_runs_in_micro_batches, compiler, k) for k in ("FLASH", "EFFICIENT", "CUDNN")),
         (tensors_come_back, compiler, False),
         (tensors_come_back, compiler, True),
         (backward_sees_inductors_own_draws,),
