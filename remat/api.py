@@ -41,8 +41,8 @@ def remat_backend(
             (an int, or "6GiB"), a share of the peak with no budget (0.4, or "40%"), "min",
             or "fit" for what the device has free.
         compiler: "inductor", or "aten" to run PyTorch's own kernels without generating code.
-        slicing: Whether to compute wide tensors, such as logits, a slice at a time where the budget
-            gains by it. That reorders floating-point sums.
+        slicing: Whether to run micro-batches, and to compute wide tensors such as logits a slice at a
+            time, where the budget gains by it. That reorders floating-point sums.
         offload_dir: A folder for offloaded tensors. With it, the planner may offload to meet the budget.
         model: The root that module paths start from, when only a part of it is compiled.
         measure_costs: Whether to time each library kernel on this device, in place of estimating it.

@@ -87,11 +87,11 @@ _ROWS = {
     # Views.
     "view _unsafe_view reshape": OpInfo(_RESHAPE | _T.MAY_COPY),
     "squeeze unsqueeze": OpInfo(_RESHAPE),
-    "_reshape_alias as_strided unbind": OpInfo(_T.VIEW),
+    "_reshape_alias as_strided": OpInfo(_T.VIEW),
     "alias expand": OpInfo(_T.VIEW, "pointwise"),
     "permute t transpose": OpInfo(_T.VIEW, "permute"),
     "slice split split_with_sizes": OpInfo(_T.VIEW, "along_dim"),
-    "select": OpInfo(_T.VIEW, "reduce"),
+    "select unbind": OpInfo(_T.VIEW, "reduce"),
     # Copies and fills.
     "clone": OpInfo(_T.COPY | _FUSES | _T.PLAIN_BACKWARD, "pointwise", _FIRST),
     "_to_copy": OpInfo(_T.COPY | _T.NO_SCRATCH | _T.PLAIN_BACKWARD, "pointwise", _FIRST),
@@ -113,14 +113,15 @@ _ROWS = {
     "slice_backward cat": OpInfo(_T.NO_SCRATCH, "along_dim"),
     "select_backward": OpInfo(_T.NO_SCRATCH, "reduce"),
     "flip": OpInfo(_T.NO_SCRATCH, "along_dim", _FIRST),
+    "roll": OpInfo(rule="along_dim", terms=_FIRST),
     "prims::rev": OpInfo(_T.ELEMENTWISE, "along_dim", _FIRST),
     # Indexing.
     "embedding": OpInfo(_T.LOOKUP | _T.ELEMENTWISE | _T.MAKES_DENSE, "embedding"),
     "gather": OpInfo(_T.LOOKUP | _FUSES, "gather", _FIRST),
-    "index": OpInfo(_T.LOOKUP | _T.ELEMENTWISE, terms=_FIRST),
+    "index": OpInfo(_T.LOOKUP | _T.ELEMENTWISE, "index", _FIRST),
     "index_select": OpInfo(_T.LOOKUP),
-    "_unsafe_index prims::_low_memory_max_pool_offsets_to_indices": OpInfo(_T.ELEMENTWISE),
-    "index_put": OpInfo(terms=((0,), (2,))),
+    "_unsafe_index": OpInfo(_T.ELEMENTWISE, "index", _FIRST),
+    "index_put _unsafe_index_put": OpInfo(rule="index", terms=((0,), (2,))),
     "scatter scatter_add": OpInfo(rule="along_dim", terms=((0,), (3,))),
     # Pointwise ops.
     "add": OpInfo(_T.PLAIN_BACKWARD, terms=_SUM),
@@ -171,6 +172,8 @@ _ROWS = {
     "_native_batch_norm_legit_functional": OpInfo(work=8),
     """max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward""": OpInfo(rule="pool"),
+    "prims::_low_memory_max_pool_with_offsets": OpInfo(rule="by_sample"),
+    "prims::_low_memory_max_pool_offsets_to_indices": OpInfo(_T.ELEMENTWISE, "by_sample"),
     "upsample_nearest1d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d": OpInfo(
         _T.FLOAT32_ON_GPU
     ),

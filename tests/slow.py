@@ -26,6 +26,9 @@ _CASES = {
         "test_a_share_and_min_are_of_the_whole_step": ["graph breaks"],
         "test_a_step_that_cannot_fit_gives_the_least_peak_of_all_of_it": ["graph breaks"],
     },
+    "chunking/test_coupled_programs.py": {
+        "test_micro_batches_are_exact_or_are_not_made": [*range(8, 24, 2), *range(24, 48)]
+    },
     "chunking/test_slicing.py": {"test_one_compile_serves_every_length": ["inductor"]},
     "graph/test_random_programs.py": {"test_on_aten": range(12, 25), "test_on_inductor": [102]},
     "offload/test_offload.py": {

@@ -1,4 +1,4 @@
-"""Opens up ops that hide a sum or a per-row lookup, so that the rules can see it."""
+"""Opens up ops that hide a sum, a per-row lookup or a reshape, so that the rules can see it."""
 
 import math
 from typing import Any
@@ -51,20 +51,51 @@ _PIECES: dict[Any, Any] = aot.get_decompositions(ops_with(Trait.LOSS)) | {
     aten.mean.dim: _mean,
     aten.new_zeros.default: _zeros,
 }
+_STRIDED = aten.as_strided.default, aten.as_strided_scatter.default
 _PER_ROW = {aten.index.Tensor: _pick, aten.index_put.default: _put}
 
 
 def decompose(rewriter: GraphRewriter, width: int) -> None:
-    """Decomposes the losses, means and lookups that read a tensor of at least `width` elements."""
+    """Decomposes such ops: of losses, means and lookups, those that read `width` elements or more."""
     for node in list(rewriter.graph.nodes):
         if ops.info(node.target).rule == "attention" and not nodes.is_random(node):
             _detach_the_seed(rewriter, node)
+        if node.target in _STRIDED and _keeps_the_order(node) and rewriter.may_slice(node):
+            _write_as_a_view(rewriter, node)
+            continue
         is_lookup = node.target in _PER_ROW and _takes_one_per_row(node)
         function = _PER_ROW[node.target] if is_lookup else _PIECES.get(node.target)
         is_wide = function and max(map(nodes.numel, operands_of(node))) >= width
         if is_wide and rewriter.may_slice(node):
             _replace(rewriter, node, function)
     rewriter.detach_sizes()
+
+
+def _keeps_the_order(node: fx.Node) -> bool:
+    """Returns whether `as_strided` or its derivative only reshapes, as it does after a global pool."""
+    base, size, stride = (aot.argument(node, name) for name in ("self", "size", "stride"))
+    tensors = [each.meta["val"] for each in (node, *operands_of(node))]
+    if not all(isinstance(n, int) for n in (*size, *stride, *shape_of(base))):
+        return False
+    is_dense = all(
+        n == 1 or stride[dim] == math.prod(size[dim + 1 :]) for dim, n in enumerate(size)
+    )
+    is_whole = all(t.numel() == math.prod(size) and not t.storage_offset() for t in tensors)
+    is_whole &= not aot.argument(node, "storage_offset")
+    is_returned = any(reader.op == "output" for reader in nodes.readers(node))
+    return is_dense and is_whole and not is_returned and all(map(aot.is_surely_contiguous, tensors))
+
+
+def _write_as_a_view(rewriter: GraphRewriter, node: fx.Node) -> None:
+    joint, source = rewriter.joint, operands_of(node)[-1]
+    place: dict[str, Any] = {
+        "annotation": joint.annotations[node],
+        "backward": node not in joint.forward,
+    }
+    with rewriter.graph.inserting_before(node):
+        view = rewriter.call(aten.view.default, source, list(shape_of(node)), **place)
+    node.replace_all_uses_with(view)
+    rewriter.erase_unused([node])
 
 
 def _detach_the_seed(rewriter: GraphRewriter, attention: fx.Node) -> None:

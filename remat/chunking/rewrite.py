@@ -63,7 +63,7 @@ def rewrite(
     writers = [_Writer(region, group, early) for group in groups]
     loops = [writer.loop() for writer in writers]
     scaled = early.scaled if early else joint.needs_tangent
-    gates = [None if plans_bodies else gate_of(region, group, scaled) for group in groups]
+    gates = [None if early and early.zeros else gate_of(region, group, scaled) for group in groups]
     runs = Counter(op for group in groups for op in group.ops if not is_free(op))
     rewriter.overrules |= any(count > 1 and joint.recompute_ban(op) for op, count in runs.items())
     whole = {tensor for group in groups for tensor in group.results}

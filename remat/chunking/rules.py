@@ -80,7 +80,7 @@ def sliced_arguments(op: fx.Node, mapping: AxisMapping) -> dict[str, Any]:
         changed = {"start": start, "end": start + part.extent}
     if name.startswith("native_group_norm") and mapping.operands[0]:
         changed["N"] = mapping.operands[0].sliced(shape_of(operands_of(op)[0]))[0]
-    for argument in ("size", "input_sizes", "input_size"):
+    for argument in ("size", "input_sizes"):
         if axis and (ops.has(op.target, Trait.RESHAPE) or aot.argument(op, argument) is not None):
             return changed | {argument: list(axis.sliced(shape_of(op)))}
     return changed
@@ -233,6 +233,22 @@ def _embedding(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     return [[None, "width"], positions, [*positions, "width"]]
 
 
+def _index(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
+    """Labels the dimensions before those that are indexed, if they stay in front."""
+    indices = aot.argument(op, "indices")
+    given = [dim for dim, index in enumerate(indices) if index is not None]
+    places = shapes[1 : 1 + len(given)]
+    is_mask = any(indices[dim].meta["val"].dtype in (torch.bool, torch.uint8) for dim in given)
+    if is_mask or not given or given != list(range(given[0], given[0] + len(given))):
+        return ()
+    ranks = len(shapes[0]), len(shapes[0]) - len(given) + max(map(len, places))
+    whole, picked = ([dim if dim < given[0] else None for dim in range(rank)] for rank in ranks)
+    front: list[Labels] = [whole, *([None] * len(shape) for shape in places)]
+    if not name_of(op).endswith("put"):
+        return [*front, picked]
+    return [*front, _broadcast(shapes[-2], picked), whole] if len(shapes[-2]) <= len(picked) else ()
+
+
 def _layer_norm(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     rank = len(shapes[0])
     rows = rank - len(aot.argument(op, "normalized_shape"))
@@ -277,9 +293,11 @@ _RULES: dict[str, Rule] = {
     "product": _product,
     "product_and_bias": _product_and_bias,
     "embedding": _embedding,
+    "index": _index,
     "layer_norm": _layer_norm,
     "group_norm": _group_norm,
     "convolution": _convolution,
     "pool": _pool,
+    "by_sample": lambda op, shapes: [_by_sample(shape, True) for shape in shapes],
     "attention": _attention,
 }

@@ -110,7 +110,7 @@ def check_program(seed, compiler="aten"):
 
 
 @pytest.mark.filterwarnings("ignore::remat.BudgetWarning")  # for the loss that `observe` adds
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(48))
 def test_micro_batches_are_exact_or_are_not_made(seed, monkeypatch):
     monkeypatch.setattr(planner, "solve", in_micro_batches)
     assert check_program(seed) or seed % 2

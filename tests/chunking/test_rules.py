@@ -86,11 +86,24 @@ def copies(x, y):
 def along_one_dim(x):
     pieces = x.split(2, 1), x.split([2, 4], 1), torch.cat([x, x], 2), F.pad(x, (0, 0, 1, 2))
     ordered = x.flip(0), prims.rev(x, [1]), x.cumsum(1), x.sort(2), x.topk(2, 0)
+    pieces += x.unbind(1), x.unbind(), x.roll((1, 2), (0, 2)), x.roll(1)
     return pieces, ordered, aten._safe_softmax(x, 1), inductor_prims.prepare_softmax_online(x, 1)
 
 
 def pools(x):
     return F.max_pool2d(x, 2) + F.avg_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 2)
+
+
+def indexing(x, i):
+    picked = x[:, :, i], x[:, i, i], x[i, :, i], aten._unsafe_index(x, [None, i.unsqueeze(1), i])
+    put = aten.index_put(x, [None, i], x[:, i].cos(), True), aten.index_put(x, [None, i], x[0, 0])
+    return picked, put, aten._unsafe_index_put(x, [None, None, i], x.sum(-1, True), True)
+
+
+def inductors_pool(x):
+    window = [2, 2], [2, 2], [0, 0], [1, 1]
+    offsets = prims._low_memory_max_pool_with_offsets(x, *window, False)[1]
+    return prims._low_memory_max_pool_offsets_to_indices(offsets, window[0], [4, 4], *window[1:])
 
 
 CASES = {
@@ -118,6 +131,8 @@ CASES = {
         ),
         *(r(8, 7), ints(7, 8, 6)),
     ),
+    "indexing": (indexing, r(6, 7, 8), ints(6, 8)),
+    "Inductor's pool": (inductors_pool, r(6, 7, 4, 4)),
     "short indices": (lambda x, i: (x.gather(1, i), x.scatter(1, i, 2)), r(8, 7), ints(7, 6, 6)),
     "matmuls": (lambda x, y, b: (x @ y, x @ y[:, 0], torch.addmm(b, x, y)), r(6, 7), r(7, 8), r(8)),
     "a square": (lambda x: x @ x, r(6, 6)),
@@ -219,7 +234,8 @@ def test_every_rule_is_tried():
 
 
 @pytest.mark.parametrize(
-    "function", [torch.tril, torch.rand_like, lambda x: x.roll(1, 0), lambda x: x.view(torch.int32)]
+    "function",
+    [torch.tril, torch.rand_like, lambda x: x.repeat(2, 2), lambda x: x.view(torch.int32)],
 )
 def test_an_op_with_no_rule_is_not_guessed_at(function):
     op = next(filter(name_of, make_fx(function)(r(6, 6)).graph.nodes))

@@ -261,7 +261,7 @@ def test_an_error_suggests_slicing_only_where_it_would_help():
     with pytest.raises(remat.BudgetError, match="slicing=True"):
         measured_peak(Head(), tokens(), budget=LOGITS)
     head = Head()
-    head.loss = lambda head, logits, ids: logits.tril().roll(1).sum()
+    head.loss = lambda head, logits, ids: logits.tril().repeat(1, 1, 1).sum()
     with pytest.raises(remat.BudgetError) as caught:
         measured_peak(head, tokens(), budget=LOGITS // 2)
     assert "slicing=True" not in str(caught.value)

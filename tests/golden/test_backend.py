@@ -497,14 +497,16 @@ loop_0:
   operand_1 = Port(shape=[256, 4], strides=[4, 1], dtype=torch.float32, device=torch.device('cpu'), axis=Axis(dim=0))
   operand_2 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None)
   operand_3 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None)
+  total_1 = Total()
   mm = aten.mm.default(operand_1, operand_2)
   sin = aten.sin.default(mm)
   sum_1 = aten.sum.default(sin, dtype=torch.float32)
   expand = aten.expand.default(operand_3, [slice_length, 128])
   cos = aten.cos.default(mm)
   mul = aten.mul.Tensor(expand, cos)
-  result_0 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None, parts=[sum_1])
-  result_1 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None, parts=[operand_0, mul])
+  add_product = remat.add_product.default(operand_0, mul, total_1)
+  result_0 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None, part=sum_1)
+  result_1 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None, part=add_product, in_body=True)
   slices = Loop(length=256, symbols=[], margin=0)""",
     )
 
@@ -515,8 +517,7 @@ def test_slicing_on_inductor():
         """\
 forward(primals_1: float32[256, 4], primals_2: float32[4, 128]):
   full_default = full([], 1, dtype=float32, device=cpu)
-  permute = permute(primals_1, [1, 0])
-  loop = loop_0([permute, primals_1, primals_2, full_default], [], slice_length=128)
+  loop = loop_0([primals_1, primals_2, full_default], [], slice_length=128)
   getitem = getitem(loop, 0)
   getitem_1 = getitem(loop, 1)
   return getitem, getitem_1
@@ -524,18 +525,20 @@ backward(getitem_1: float32[4, 128], tangents_1: float32[]):
   mul_tensor = mul(getitem_1, tangents_1)
   return None, mul_tensor
 loop_0:
-  operand_0 = Port(shape=[4, 256], strides=[1, 4], dtype=torch.float32, device=torch.device('cpu'), axis=Axis(dim=1))
-  operand_1 = Port(shape=[256, 4], strides=[4, 1], dtype=torch.float32, device=torch.device('cpu'), axis=Axis(dim=0))
-  operand_2 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None)
-  operand_3 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None)
-  mm = aten.mm.default(operand_1, operand_2)
+  operand_0 = Port(shape=[256, 4], strides=[4, 1], dtype=torch.float32, device=torch.device('cpu'), axis=Axis(dim=0))
+  operand_1 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None)
+  operand_2 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None)
+  total_1 = Total()
+  mm = aten.mm.default(operand_0, operand_1)
   sin = aten.sin.default(mm)
   sum_1 = aten.sum.default(sin, dtype=torch.float32)
-  expand = aten.expand.default(operand_3, [slice_length, 128])
+  expand = aten.expand.default(operand_2, [slice_length, 128])
   cos = aten.cos.default(mm)
   mul = aten.mul.Tensor(expand, cos)
-  result_0 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None, parts=[sum_1])
-  result_1 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None, parts=[operand_0, mul])
+  permute = aten.permute.default(operand_0, [1, 0])
+  add_product = remat.add_product.default(permute, mul, total_1)
+  result_0 = Port(shape=[], strides=[], dtype=torch.float32, device=torch.device('cpu'), axis=None, part=sum_1)
+  result_1 = Port(shape=[4, 128], strides=[128, 1], dtype=torch.float32, device=torch.device('cpu'), axis=None, part=add_product, in_body=True)
   slices = Loop(length=256, symbols=[], margin=0)""",
     )
 
