@@ -23,13 +23,13 @@ PROBE = 64  # rounds
 
 def run():
     rows = {}
-    for label, prepare in CONTENDERS.items():
+    for label, (prepare, boldness) in CONTENDERS.items():
         beside, peak = _held(prepare, PROBE * ROUND, "min")
         for card in CARDS:
             limit = card - RESERVED
-            rounds = PROBE * (limit - beside) // (peak - beside)
+            rounds = int(boldness * PROBE * (limit - beside) / (peak - beside))
             while (held := _held(prepare, rounds * ROUND, limit)[1]) > limit:
-                rounds -= max(rounds // 20, 1)
+                rounds -= max(rounds // 40, 1)
             name = f"{label}, {card // GIB} GiB"
             rows[name] = {"tokens": rounds * ROUND, "peak": held}
             print(f"{name}: {rounds * ROUND} tokens in {held / GIB:.1f} GiB", flush=True)
@@ -90,8 +90,10 @@ def _with_remat(**options):
     return prepare
 
 
+# With each, the share of the linear guess that is tried first. A try takes remat minutes, and many more
+# at the very edge, where it plans the model whole. So its figures are lower bounds.
 CONTENDERS = {
-    "by hand": _by_hand,
-    "remat": _with_remat(),
-    "remat, offload": _with_remat(cpu_offload=True),
+    "by hand": (_by_hand, 1.1),
+    "remat": (_with_remat(), 0.92),
+    "remat, offload": (_with_remat(cpu_offload=True), 0.92),
 }

@@ -185,8 +185,8 @@ class Backend:
         """Returns what is left of the budget now, as far as that is known."""
         controller = self._controller
         budget = controller.budget.resolve(0) if controller else self._budget
-        if isinstance(budget, Least):
-            return 0
+        if isinstance(budget, Least):  # nothing is gained below the peak of the graphs that train
+            return (controller and controller.highest_call) or UNLIMITED
         granted = controller and controller.budget.granted
         limit = budget.count if isinstance(budget, Bytes) else granted or UNLIMITED
         return limit - (controller.held if controller else 0)

@@ -2,7 +2,7 @@
 
 _CASES = {
     "backend/test_budgets.py": {
-        "test_a_lower_budget_gives_a_lower_peak_and_is_well_used": ["transformer"],
+        "test_a_lower_budget_gives_a_lower_peak_and_is_well_used": ["convolutions", "transformer"],
         "test_inductors_peak_is_within_budget_and_as_reported": ["convolutions", "transformer"],
         "test_an_unreachable_budget_names_a_reachable_one": ["inductor"],
     },
@@ -13,12 +13,13 @@ _CASES = {
             "picking-inductor",
         ],
     },
-    "backend/test_random_loops.py": {"test_a_random_loop": range(8, 16)},
+    "backend/test_random_loops.py": {"test_a_random_loop": range(4, 16)},
     "backend/test_shapes.py": {
         "test_growing_batches_fit_on_every_step_and_settle": [
             "model2-whole-aten",
             "model3-per_block-inductor",
         ],
+        "test_the_bounds_of_mark_dynamic_are_planned_for_if_they_can_be": ["1000000-None"],
         "test_a_hundred_lengths_take_few_compiles": ["whole-8-list", "per_block-30-sorted"],
     },
     "backend/test_steps.py": {
@@ -27,10 +28,11 @@ _CASES = {
         "test_a_step_that_cannot_fit_gives_the_least_peak_of_all_of_it": ["graph breaks"],
     },
     "chunking/test_coupled_programs.py": {
-        "test_micro_batches_are_exact_or_are_not_made": [*range(8, 24, 2), *range(24, 48)]
+        "test_micro_batches_are_exact_or_are_not_made": [*range(6, 24, 2), *range(24, 48)]
     },
+    "chunking/test_random_programs.py": {"test_on_aten": range(6, 12)},
     "chunking/test_slicing.py": {"test_one_compile_serves_every_length": ["inductor"]},
-    "graph/test_random_programs.py": {"test_on_aten": range(12, 25), "test_on_inductor": [102]},
+    "graph/test_random_programs.py": {"test_on_aten": range(7, 25), "test_on_inductor": [102]},
     "offload/test_offload.py": {
         "test_the_planner_offloads_to_get_under_what_recomputing_can_reach": ["inductor"],
         "test_offloading_mixes_with_recomputing": ["inductor"],

@@ -21,6 +21,7 @@ from remat.chunking.loop import Loop
 from remat.chunking.regions import ChunkRegion, LoopGroup, op_of, results_of
 from remat.chunking.rewriter import GraphRewriter
 from remat.chunking.rules import name_of
+from remat.cost.probe import TensorMeta
 from remat.graph import nodes
 from remat.graph.annotations import Annotation
 from remat.ops import Trait
@@ -28,6 +29,7 @@ from remat.ops import Trait
 aten = torch.ops.aten
 
 _LONGEST_CHAIN = 8  # ops from a result to its mask
+_NARROWER = 4  # times than the loop's widest tensor, that its operands must be, as they are copied
 
 
 class Mask(NamedTuple):
@@ -47,7 +49,10 @@ class Gate(NamedTuple):
 def gate_of(region: ChunkRegion, group: LoopGroup, scaled: set[fx.Node]) -> Gate | None:
     """Returns how to tell which positions matter, if not all do. `scaled` depend on a tangent."""
     sliced = [*group.operands, *((tensor, region.axis_of(tensor)) for tensor in group.results)]
-    if region.margin or any(axis and not axis.is_plain for _, axis in sliced):
+    if region.margin or not all(_can_be_gathered(*each) for each in sliced):
+        return None
+    widest = max(map(nodes.numel, group.ops))
+    if any(axis and _NARROWER * nodes.numel(tensor) > widest for tensor, axis in group.operands):
         return None
     given = {at: t for at, (t, axis) in enumerate(group.operands) if _is_vector(t, axis)}
     gradients = {at: tensor for at, tensor in given.items() if tensor in scaled}
@@ -94,6 +99,13 @@ def add_gate(rewriter: GraphRewriter, loop: fx.Node, described: Loop, gate: Gate
     loop.update_arg(0, [*operands, matters])
     loop.update_arg(2, str(replace(described, is_gated=True)))
     aot.fix_operand_strides(loop)
+
+
+def _can_be_gathered(tensor: fx.Node, axis: Axis | None) -> bool:
+    """Returns whether any positions can be copied into the layout of a slice. A broadcast cannot."""
+    return axis is None or (
+        axis.is_plain and TensorMeta.of(tensor.meta["val"]).elements >= nodes.numel(tensor)
+    )
 
 
 def _is_vector(tensor: fx.Node, axis: Axis | None) -> bool:

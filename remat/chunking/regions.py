@@ -138,9 +138,7 @@ class ChunkRegion:
         runs_once = any(joint.recompute_ban(op) is Ban.HARD for op in group.ops)
         axes = [axis for _, axis in group.operands]
         has_length = any(axes) or any(map(self.axis_of, group.results))
-        ports = [*group.operands, *((tensor, self.axis_of(tensor)) for tensor in group.results)]
-        can_cut = has_length and all(_unfolds(tensor, axis) for tensor, axis in ports if axis)
-        return can_cut and not (runs_once and CheckpointPolicy.MUST_RECOMPUTE in answers)
+        return has_length and not (runs_once and CheckpointPolicy.MUST_RECOMPUTE in answers)
 
     def span(self, *, backward: bool) -> list[fx.Node]:
         """Returns all nodes of one pass from the region's first op to its last."""
@@ -192,9 +190,12 @@ class ChunkRegion:
     def _admit(self, op: fx.Node, place: int, axis: Axis) -> None:
         if op in self.mappings or not self.rewriter.may_slice(op):
             return
-        if (mapping := map_axis(op, place, axis)) is not None:
+        if (mapping := map_axis(op, place, axis)) is None:
+            return
+        tensors = [*zip(operands_of(op), mapping.operands, strict=True)]
+        tensors += [(tensor, mapping.results[index_of(tensor)]) for tensor in results_of(op)]
+        if all(_unfolds(tensor, along) for tensor, along in tensors if along):
             self.mappings[op] = mapping
-            tensors = [*self.operands(op), *((t, self.axis_of(t)) for t in results_of(op))]
             self._pending += [(t, along) for t, along in tensors if along and self.is_wide(t)]
 
     def _admit_readers(self, tensor: fx.Node, axis: Axis | None) -> None:

@@ -98,11 +98,12 @@ def _those_that_matter(slices: list[Slice], gate: Any) -> tuple[list[Slice], tor
 
     The last is filled up with positions that do not matter, so that no slice has a new length.
     """
-    count = int(gate.count_nonzero())
+    is_skipped = gate.logical_not()
+    count = len(gate) - int(is_skipped.count_nonzero())
     needed = [each for each in slices if each.start < count]
     if len(needed) == len(slices):
         return slices, None
-    return needed, gate.logical_not().argsort(stable=True)
+    return needed, is_skipped.argsort(stable=True)
 
 
 def _run_slice(

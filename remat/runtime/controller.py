@@ -77,6 +77,11 @@ class StepController:
         """Returns the bytes that are known to count against the budget now."""
         return self._step.held if self._step else 0
 
+    @property
+    def highest_call(self) -> int:
+        """Returns the highest peak of any call in the latest step."""
+        return max((c.plan.usage.peak for c in self._step.calls), default=0) if self._step else 0
+
     def note_unplanned(self, peak: int) -> None:
         """Counts a graph with no backward, which runs now, in the step that is under way."""
         if self._step is not None and self._step.takes_a_call and self._step.machine.in_flight:

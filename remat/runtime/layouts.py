@@ -6,6 +6,7 @@ inputs, which a group of blocks or the whole graph can drop. So the finest layou
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -135,20 +136,8 @@ class Layouts:
         limit = budget.count if isinstance(budget, Bytes) else budget.of(fastest)
         if not self.whole.weight_bytes < (room := limit - gradients.carried) or fastest <= limit:
             return None
-        units, lean = (
-            [p.graph.at(bounds) for p in split.pieces],
-            usages_of(split, bounds, MinSaved()),
-        )
-        trace = split.trace(bounds, gradients)
-        chosen = assign_plans(trace, list(map(CallSite, lean, units)), limit, prepares=False)
-        usages = [
-            units[i].estimate(chosen[i]) or own if i in chosen else own
-            for i, own in enumerate(lean)
-        ]
-        price = (
-            sum(usage.price for usage in usages) if max(trace.load(usages)) <= limit else math.inf
-        )
-        worth_it = _WORTH_MICRO_BATCHES * sum(unit.planner.candidates.whole.cost for unit in units)
+        price, seconds = _price_within(split, bounds, limit, gradients)
+        worth_it = _WORTH_MICRO_BATCHES * seconds
         if price < worth_it:
             return None
         whole = self.whole.at(bounds).estimate(InMicroBatches(room))
@@ -301,6 +290,24 @@ def usages_of(split: Split, bounds: Sizes, objective: Objective) -> list[Usage]:
         return found
 
     return [usage(piece.graph) for piece in split.pieces]
+
+
+def _price_within(
+    split: Split, bounds: Sizes, limit: int, gradients: Gradients
+) -> tuple[float, float]:
+    """Estimates what a limit adds to a split step, which is infinite if it cannot fit, and its time."""
+    units, trace = (
+        [piece.graph.at(bounds) for piece in split.pieces],
+        split.trace(bounds, gradients),
+    )
+    usages = usages_of(split, bounds, MinSaved())
+    chosen = assign_plans(trace, list(map(CallSite, usages, units)), limit, prepares=False)
+    for call, objective in chosen.items():
+        usages[call] = units[call].estimate(objective) or usages[call]
+    price = sum(usage.price for usage in usages) if max(trace.load(usages)) <= limit else math.inf
+    return price, sum(
+        count * unit.preview(Fastest()).seconds for unit, count in Counter(units).items()
+    )
 
 
 def _sites_of(piece: Piece, sites: dict[fx.Node, Site]) -> list[Site]:

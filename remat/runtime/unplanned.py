@@ -74,15 +74,22 @@ class SlicedToFit:
         """Returns the code for a call that has so many bytes left of the budget, and its peak."""
         if (peak := self._graph.peak(sizes)) <= room:
             return self._whole, peak
-        for headroom in (FULL_HEADROOM, 0):
-            bounds = self._graph.shapes.widen(sizes, headroom)
-            suited = [each for each in self._sliced if covers(each.bounds, sizes)]
-            if fitting := next((each for each in suited if each.peak <= room), None):
-                return fitting.code, fitting.peak
-            if not any(each.is_least and covers(bounds, each.bounds) for each in suited):
+        shapes = self._graph.shapes
+        for bounds in (shapes.widen(sizes, FULL_HEADROOM), sizes):
+            known = self._leanest(sizes)
+            if known and known.peak <= room:
+                break
+            # Only smaller bounds could improve on a least peak, and at most in proportion.
+            growth = shapes.growth(sizes, known.bounds) if known else 1
+            if not (known and known.is_least) or (bounds is sizes and known.peak / growth <= room):
                 self._sliced.append(self._compile_sliced(bounds, room))
-        least = min((s for s in self._sliced if covers(s.bounds, sizes)), key=lambda s: s.peak)
-        return least.code, least.peak
+        known = self._leanest(sizes)
+        assert known is not None
+        return known.code, known.peak
+
+    def _leanest(self, sizes: Sizes) -> _Sliced | None:
+        suited = (each for each in self._sliced if covers(each.bounds, sizes))
+        return min(suited, key=lambda each: (each.peak, not each.is_least), default=None)
 
     @functools.cached_property
     def _whole(self) -> Code:

@@ -185,7 +185,7 @@ def test_under_inductor_backward_sees_the_draws_of_forward_whatever_the_slices()
 
 
 def test_a_deep_model_is_left_whole_where_micro_batches_are_faster():
-    plain, ours, run, backend = twins(Tagger(depth=16, width=64), budget=120 * ACTIVATION)
+    plain, ours, run, backend = twins(Tagger(depth=12, width=64), budget=90 * ACTIVATION)
     inputs = torch.randn(8, TOKENS, 64), batch()[1]
     for each in (run, plain):
         each(*inputs).backward()
