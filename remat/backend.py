@@ -146,12 +146,11 @@ class Backend:
         unplanned = UnplannedGraph(gm, inputs)  # before the compiler changes the graph
         if self.options.slicing and not (sites or unplanned.holds_backward):
             sliced = SlicedToFit(gm, inputs, unplanned, self.options.target())
-            first, _ = sliced.code_for(
-                unplanned.shapes.traced, self._room()
-            )  # while Dynamo watches
-            return self._counted(
-                unplanned, first, lambda sizes: sliced.code_for(sizes, self._room())
-            )
+
+            def code_for(sizes: Sizes) -> tuple[Code, int]:
+                return sliced.code_for(sizes, self._room())
+
+            return self._counted(unplanned, code_for(unplanned.shapes.traced)[0], code_for)
         compiled = self.options.target().compile_unpartitioned(gm, inputs, sites)
         return self._counted(unplanned, compiled, lambda sizes: (compiled, unplanned.peak(sizes)))
 

@@ -56,7 +56,7 @@ _PER_ROW = {aten.index.Tensor: _pick, aten.index_put.default: _put}
 
 
 def decompose(rewriter: GraphRewriter, width: int) -> None:
-    """Decomposes such ops: of losses, means and lookups, those that read `width` elements or more."""
+    """Decomposes such ops: of losses, means and lookups, those with `width` elements or more."""
     for node in list(rewriter.graph.nodes):
         if ops.info(node.target).rule == "attention" and not nodes.is_random(node):
             _detach_the_seed(rewriter, node)
@@ -65,7 +65,7 @@ def decompose(rewriter: GraphRewriter, width: int) -> None:
             continue
         is_lookup = node.target in _PER_ROW and _takes_one_per_row(node)
         function = _PER_ROW[node.target] if is_lookup else _PIECES.get(node.target)
-        is_wide = function and max(map(nodes.numel, operands_of(node))) >= width
+        is_wide = function and max(map(nodes.numel, (node, *operands_of(node)))) >= width
         if is_wide and rewriter.may_slice(node):
             _replace(rewriter, node, function)
     rewriter.detach_sizes()

@@ -58,7 +58,8 @@ def gate_of(region: ChunkRegion, group: LoopGroup, scaled: set[fx.Node]) -> Gate
     gradients = {at: tensor for at, tensor in given.items() if tensor in scaled}
     inside = {node for op in group.ops for node in (op, *results_of(op))}
     linear = nodes.descendants(gradients.values(), within=inside)
-    if not all(is_linear(node, linear) for node in linear & inside):
+    others = (tensor for at, (tensor, _) in enumerate(group.operands) if at not in gradients)
+    if not (linear.isdisjoint(others) and all(is_linear(node, linear) for node in linear & inside)):
         return None
     masks: list[Mask | None] = []
     for tensor in (tensor for tensor in group.results if tensor not in linear):
@@ -89,9 +90,8 @@ def add_gate(rewriter: GraphRewriter, loop: fx.Node, described: Loop, gate: Gate
 
     with rewriter.graph.inserting_before(loop):
         length, matters = rewriter.size(described.length, backward=backward), None
-        for node, is_inverted in dict.fromkeys(
-            [*(Mask(operands[at]) for at in gate.gradients), *gate.masks]
-        ):
+        masks = [*(Mask(operands[at]) for at in gate.gradients), *gate.masks]
+        for node, is_inverted in dict.fromkeys(masks):
             own = call(aten.eq.Scalar if is_inverted else aten.ne.Scalar, node, 0)
             own = call(aten.clone.default, own, memory_format=torch.contiguous_format)
             own = call(aten.view.default, own, [length])
@@ -103,16 +103,14 @@ def add_gate(rewriter: GraphRewriter, loop: fx.Node, described: Loop, gate: Gate
 
 def _can_be_gathered(tensor: fx.Node, axis: Axis | None) -> bool:
     """Returns whether any positions can be copied into the layout of a slice. A broadcast cannot."""
-    return axis is None or (
-        axis.is_plain and TensorMeta.of(tensor.meta["val"]).elements >= nodes.numel(tensor)
-    )
+    overlaps = TensorMeta.of(tensor.meta["val"]).elements < nodes.numel(tensor)
+    return axis is None or (axis.is_plain and not overlaps)
 
 
 def _is_vector(tensor: fx.Node, axis: Axis | None) -> bool:
     """Returns whether a tensor has one element for each position."""
-    return axis is not None and all(
-        n == 1 for dim, n in enumerate(shape_of(tensor)) if dim not in axis.dims
-    )
+    lengths = enumerate(shape_of(tensor))
+    return axis is not None and all(n == 1 for dim, n in lengths if dim not in axis.dims)
 
 
 def _masks_over(tensor: fx.Node, depth: int) -> Iterator[Mask | None]:

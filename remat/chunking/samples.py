@@ -26,9 +26,7 @@ from remat.graph import nodes
 from remat.graph.joint import JointGraph
 from remat.policy.answers import OFFLOADS
 
-_LONGER = (
-    5  # times as many ops as another region may have, since this one stands for the whole graph
-)
+_LONGER = 5  # times as many ops as another region may have
 _MAX_LOOPS = 6  # of a region. Each coupling of the samples, such as a BatchNorm, adds two.
 _MAX_INPUTS = 12  # whose axes are tried
 _LEAST_SHARE = 1 / 8  # of the graph's FLOPs, that a region has to take in

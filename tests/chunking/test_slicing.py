@@ -141,6 +141,16 @@ def test_a_head_skips_the_tokens_that_do_not_count(loss):
     assert counts[0] / 2 > counts[1] > counts[2] == 0
 
 
+def test_a_row_with_no_gradient_of_its_own_is_not_skipped_if_the_columns_give_it_one():
+    class RowsAndColumns(nn.Linear):
+        def forward(self, x):
+            table = super().forward(x).sin()
+            return (table.mean(0) + table.mean(1)).relu()
+
+    x = torch.randn(512, 8)
+    assert assert_right_and_within(RowsAndColumns(8, 512), x, budget=2**19, slicing=True).sliced
+
+
 @pytest.mark.filterwarnings("ignore:(?s).*more graphs")
 def test_early_gradients_follow_a_scaled_loss_accumulation_and_a_second_backward():
     plain = Head(tied=True)
