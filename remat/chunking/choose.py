@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 
 import torch
 from torch import fx
 
 from remat._torch import OpOverload, aot
 from remat.chunking.axis import Axis, operands_of, shape_of
+from remat.chunking.classes import tiled
 from remat.chunking.decompose import decompose
 from remat.chunking.linear import take_gradients_early
 from remat.chunking.regions import ChunkRegion, LoopGroup, is_free, op_of, results_of
@@ -25,18 +27,35 @@ def chunked_graphs(
     joint: JointGraph, loop_op: OpOverload, least_bytes: int
 ) -> Iterator[GraphRewriter]:
     """Yields the joint graph with its widest tensors sliced, then the next widest too, and so on."""
-    rewriter, made = GraphRewriter(joint), 0
+    rewriter = GraphRewriter(joint)
+    yield from islice(_narrower(rewriter, _widths(joint, least_bytes), loop_op), _MAX_CANDIDATES)
+
+
+def tiled_graphs(
+    joint: JointGraph, loop_op: OpOverload, least_bytes: int
+) -> Iterator[GraphRewriter]:
+    """Does the same, but begins by slicing a loss head across its classes, if it has few tokens."""
+    if found := tiled(joint, loop_op):
+        rewriter, logits = found
+        widths = [width for width in _widths(joint, least_bytes) if width < logits]
+        yield from islice(chain([rewriter], _narrower(rewriter, widths, loop_op)), _MAX_CANDIDATES)
+
+
+def _widths(joint: JointGraph, least_bytes: int) -> list[int]:
     widths = {nodes.numel(seed) for seed in _seeds(joint) if nodes.nbytes(seed) >= least_bytes}
-    for width in sorted(widths, reverse=True)[:_MAX_WIDTHS]:
+    return sorted(widths, reverse=True)[:_MAX_WIDTHS]
+
+
+def _narrower(
+    rewriter: GraphRewriter, widths: list[int], loop_op: OpOverload
+) -> Iterator[GraphRewriter]:
+    for width in widths:
         found = False
         for region in _regions(rewriter, width):
             rewrite(region, loop_op, early=take_gradients_early(region))
             found = True
         if found:
             yield rewriter
-            made += 1
-        if made == _MAX_CANDIDATES:
-            return
 
 
 def can_slice(joint: JointGraph, width: int) -> bool:

@@ -67,7 +67,7 @@ def decompose(rewriter: GraphRewriter, width: int) -> None:
         function = _PER_ROW[node.target] if is_lookup else _PIECES.get(node.target)
         is_wide = function and max(map(nodes.numel, (node, *operands_of(node)))) >= width
         if is_wide and rewriter.may_slice(node):
-            _replace(rewriter, node, function)
+            replace_op(rewriter, node, function)
     rewriter.detach_sizes()
 
 
@@ -87,13 +87,8 @@ def _keeps_the_order(node: fx.Node) -> bool:
 
 
 def _write_as_a_view(rewriter: GraphRewriter, node: fx.Node) -> None:
-    joint, source = rewriter.joint, operands_of(node)[-1]
-    place: dict[str, Any] = {
-        "annotation": joint.annotations[node],
-        "backward": node not in joint.forward,
-    }
-    with rewriter.graph.inserting_before(node):
-        view = rewriter.call(aten.view.default, source, list(shape_of(node)), **place)
+    with rewriter.calls_before(node) as call:
+        view = call(aten.view.default, operands_of(node)[-1], list(shape_of(node)))
     node.replace_all_uses_with(view)
     rewriter.erase_unused([node])
 
@@ -130,7 +125,8 @@ def _takes_one_per_row(node: fx.Node) -> bool:
     return counts and not aot.argument(rows, "start") and aot.argument(rows, "step") in (None, 1)
 
 
-def _replace(rewriter: GraphRewriter, node: fx.Node, function: Any) -> None:
+def replace_op(rewriter: GraphRewriter, node: fx.Node, function: Any) -> None:
+    """Replaces an op by those that `function` runs on its arguments, if the layouts agree."""
     joint, inputs = rewriter.joint, node.all_input_nodes
 
     def run(*values: Any) -> Any:
@@ -143,7 +139,7 @@ def _replace(rewriter: GraphRewriter, node: fx.Node, function: Any) -> None:
         pieces = aot.make_fx(run, _PIECES)(*(arg.meta["val"] for arg in inputs)).graph
     pieces.eliminate_dead_code()
     made: Any = pieces.output_node().args[0]
-    if [_layout(each.meta["val"]) for each in made] != list(map(_layout, values_of(node))):
+    if [layout_of(each.meta["val"]) for each in made] != list(map(layout_of, values_of(node))):
         return
     copies = dict(zip(pieces.find_nodes(op="placeholder"), inputs, strict=True))
     with rewriter.graph.inserting_before(node):
@@ -157,5 +153,7 @@ def _replace(rewriter: GraphRewriter, node: fx.Node, function: Any) -> None:
     rewriter.erase_unused([*added, node])
 
 
-def _layout(tensor: torch.Tensor) -> Any:
-    return tensor.dtype, [aot.expression(stride) for stride in tensor.stride()]
+def layout_of(tensor: torch.Tensor) -> Any:
+    """Returns a tensor's dtype, and the strides of its dimensions that have several elements."""
+    strides = zip(shape_of(tensor), map(aot.expression, tensor.stride()), strict=True)
+    return tensor.dtype, [size != 1 and stride for size, stride in strides]

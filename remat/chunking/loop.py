@@ -34,6 +34,7 @@ class Port:
     part: fx.Node | None = None  # of a result: a slice of it, or a term of its sum
     in_body: bool = False  # whether the body is given this result, and adds its term itself
     may_be_absent: bool = False  # whether this operand can be None, for all zeros
+    is_log_sum: bool = False  # whether this result is the log-sum-exp of its terms, not their sum
 
     def empty(self, values: Values) -> torch.Tensor:
         layout = self.shape, self.strides

@@ -16,7 +16,7 @@ from remat.chunking.gate import add_gate, gate_of
 from remat.chunking.linear import EarlyGradients
 from remat.chunking.loop import Loop, Port
 from remat.chunking.regions import ChunkRegion, LoopGroup, index_of, is_free, op_of, results_of
-from remat.chunking.rules import name_of, sliced_arguments
+from remat.chunking.rules import name_of, reduced_dims, sliced_arguments
 from remat.chunking.totals import ADD_PRODUCT, ADD_TERM
 from remat.cost.flops import is_heavy
 from remat.graph import nodes
@@ -190,12 +190,32 @@ class _Writer:
         if has(op.target, Trait.RESHAPE):
             self._made[op] = self._add(aten.reshape.default, args[0], changed["size"])
             return
+        if self._is_log_sum(op):
+            self._made[op] = self._log_sum(op, args[0])
+            return
         if name_of(op) == "sum" and mapping.results[0] is None:
             changed["dtype"] = _total_dtype(op)
         args, kwargs = aot.with_arguments(op.target, args, kwargs, changed)
         self._made[op] = self._add(op.target, *args, **kwargs)
         for part in filter(is_read, results_of(op)) if nodes.is_tuple(op) else ():
             self._made[part] = self._add(operator.getitem, self._made[op], index_of(part))
+
+    def _is_log_sum(self, op: fx.Node) -> bool:
+        return name_of(op) == "logsumexp" and self._region.axis_of(op) is None
+
+    def _log_sum(self, op: fx.Node, terms: fx.Node) -> fx.Node:
+        """Writes one slice's log-sum-exp, in ops that Inductor can fuse."""
+        dims, dtype = sorted(reduced_dims(op, len(shape_of(op.args[0])))), _total_dtype(op)
+        if nodes.first_input(op).meta["val"].dtype != dtype:
+            terms = self._add(convert, terms, dtype)
+        top = self._add(aten.amax.default, terms, dims, True)
+        top = self._add(aten.clamp_min.default, top, torch.finfo(dtype).min)
+        top = self._add(aten.clamp_max.default, top, torch.finfo(dtype).max)
+        powers = self._add(aten.exp.default, self._add(aten.sub.Tensor, terms, top))
+        log = self._add(aten.log.default, self._add(aten.sum.dim_IntList, powers, dims, True))
+        return self._add(
+            aten.reshape.default, self._add(aten.add.Tensor, log, top), [*shape_of(op)]
+        )
 
     def _is_summed_product(self, op: fx.Node) -> bool:
         return name_of(op) in ("mm", "bmm") and self._region.axis_of(op) is None
@@ -207,6 +227,8 @@ class _Writer:
             part = self._add(ADD_PRODUCT, *self._arguments(tensor)[0], total)
             return replace(port, dtype=dtype, part=part, in_body=True)
         part = self._made[tensor]
+        if self._is_log_sum(tensor):
+            return replace(port, dtype=dtype, part=part, is_log_sum=True)
         if axis is None and name_of(tensor) != "sum" and dtype != port.dtype:
             part = self._add(convert, part, dtype)
         elif axis and axis.outer != 1:

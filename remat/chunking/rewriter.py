@@ -1,7 +1,8 @@
 """Edits a copy of a joint graph, keeping its passes and annotations up to date."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -49,6 +50,13 @@ class GraphRewriter:
             node = call(self.graph, op, *args, **kwargs)
         self.adopt(node, annotation, backward=backward)
         return node
+
+    @contextlib.contextmanager
+    def calls_before(self, node: fx.Node) -> Iterator[Callable[..., fx.Node]]:
+        """Yields a function that adds calls just before a node, in its pass and with its annotation."""
+        annotation, backward = self.joint.annotations[node], node not in self.joint.forward
+        with self.graph.inserting_before(node):
+            yield functools.partial(self.call, annotation=annotation, backward=backward)
 
     def adopt(self, node: fx.Node, annotation: Annotation, *, backward: bool) -> None:
         joint = self.joint

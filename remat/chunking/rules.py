@@ -2,8 +2,8 @@
 
 A rule labels the dimensions of an op's operands and then of its results, as einsum does. The op can be
 sliced along any label. An operand without that label is read whole by every slice, and a result without
-it is the sum of the slices' results. A dimension labelled None cannot be sliced. The table in
-`remat/ops.py` says which rule each op follows.
+it is the sum of the slices' results, or their log-sum-exp for that op. A dimension labelled None cannot
+be sliced. The table in `remat/ops.py` says which rule each op follows.
 """
 
 import math
@@ -162,7 +162,7 @@ def _broadcast(shape: Shape, labels: Labels) -> Labels:
     return [None if size == 1 else label for size, label in zip(shape, aligned, strict=True)]
 
 
-def _dims(op: fx.Node, rank: int) -> set[int]:
+def reduced_dims(op: fx.Node, rank: int) -> set[int]:
     """Returns the dimensions that an op works along, which is all of them if it names none."""
     named = next((d for d in (aot.argument(op, n) for n in ("dim", "dims")) if d is not None), ())
     named = [named] if isinstance(named, int) else named
@@ -190,13 +190,13 @@ def _permute(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
 
 def _along_dim(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     rank = len(shapes[-1])
-    labels = [None if dim in _dims(op, rank) else dim for dim in range(rank)]
+    labels = [None if dim in reduced_dims(op, rank) else dim for dim in range(rank)]
     return [labels] * len(shapes) if all(len(shape) == rank for shape in shapes) else ()
 
 
 def _gather(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     rank = len(shapes[-1])
-    table = [None if dim in _dims(op, rank) else dim for dim in range(len(shapes[0]))]
+    table = [None if dim in reduced_dims(op, rank) else dim for dim in range(len(shapes[0]))]
     return [table, range(rank), range(rank)]
 
 
@@ -210,11 +210,12 @@ def _reduce(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:
     if ops.is_pointwise(op.target):
         return _pointwise(op, shapes)
     rank = max(map(len, shapes))
-    reduced = _dims(op, rank)
+    reduced = reduced_dims(op, rank)
     kept = [None if dim in reduced else dim for dim in range(rank)]
     dropped = [dim for dim in kept if dim is not None]
     labels = [kept if len(shape) == rank else dropped for shape in shapes]
-    return [range(rank), labels[1]] if name_of(op) == "sum" else labels
+    is_log_sum = name_of(op) == "logsumexp" and op.meta["val"].is_floating_point()
+    return [range(rank), labels[1]] if name_of(op) == "sum" or is_log_sum else labels
 
 
 def _product(op: fx.Node, shapes: list[Shape]) -> Sequence[Labels]:

@@ -1,5 +1,6 @@
 """The ops that run a loop over slices."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -87,7 +88,7 @@ def _run(loop: Loop, body: Body, slices: list[Slice], operands: Tensors, results
         slices, order = _those_that_matter(slices, gate)
     for port, result in zip(loop.results, results, strict=True):
         if result is not None and (port.axis is None or order is not None):
-            result.zero_()
+            result.fill_(-math.inf if port.is_log_sum else 0)
     for each in slices:
         places = None if order is None else order.narrow(0, each.start, each.values[LENGTH])
         _run_slice(loop, body, each, places, operands, results)
@@ -123,7 +124,9 @@ def _run_slice(
     for port, result, part in zip(loop.results, results, body(each.values, inputs), strict=True):
         if result is None or port.in_body:
             continue
-        if port.axis is None:
+        if port.is_log_sum:
+            torch.logaddexp(result, part, out=result)
+        elif port.axis is None:
             result.add_(part)
         elif places is None:
             port.cut(result, *each).copy_(part)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from remat.chunking import samples
-from remat.chunking.choose import chunked_graphs
+from remat.chunking.choose import chunked_graphs, tiled_graphs
 from remat.chunking.configs import LoopConfigs, description_of
 from remat.chunking.redo import REDOES_KEY
 from remat.chunking.rewrite import CHUNKED_KEY
@@ -75,6 +75,7 @@ class Planner:
                 (
                     samples.in_one_pass(joint, target.loop_op, may_guess=target.may_guess),
                     samples.in_two_passes(joint, target.loop_op),
+                    self._tiled(),
                 ),
             )
         self.candidates = Candidates(*map(_OnDemand, families))
@@ -109,8 +110,15 @@ class Planner:
     def _by_width(self) -> Iterator[Problem]:
         yield self._whole
         if self._target.slicing:
-            least = sum(int(v.size) for v in self._whole.values if v.returned) // _NEGLIGIBLE
-            yield from self._sliced(chunked_graphs(self._joint, self._target.loop_op, least))
+            yield from self._sliced(chunked_graphs(self._joint, self._target.loop_op, self._least))
+
+    def _tiled(self) -> Iterator[GraphRewriter]:
+        yield from tiled_graphs(self._joint, self._target.loop_op, self._least)
+
+    @property
+    def _least(self) -> int:
+        """Returns the bytes of the smallest tensor that is worth slicing."""
+        return sum(int(v.size) for v in self._whole.values if v.returned) // _NEGLIGIBLE
 
     def _sliced(self, rewriters: Iterable[GraphRewriter]) -> Iterator[Problem]:
         whole = self._whole

@@ -32,6 +32,7 @@ class Candidates(NamedTuple):
     by_width: Iterable[Problem]  # whole, and then with more and more of its widest tensors sliced
     in_one_pass: Iterable[Problem] = ()  # micro-batches, whose forward takes their gradients too
     in_two_passes: Iterable[Problem] = ()  # micro-batches, whose backward runs their forward again
+    by_class: Iterable[Problem] = ()  # as `by_width`, but with the loss head sliced across classes
 
     @property
     def whole(self) -> Problem:
@@ -39,7 +40,8 @@ class Candidates(NamedTuple):
 
     @property
     def for_least_peak(self) -> Iterable[Problem]:
-        return chain(self.by_width, islice(chain(self.in_one_pass, self.in_two_passes), 1))
+        in_micro_batches = islice(chain(self.in_one_pass, self.in_two_passes), 1)
+        return chain(self.by_width, self.by_class, in_micro_batches)
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def solve(candidates: Candidates, objective: Objective) -> Solution | None:
         case goals.MinSaved(unless_under):
             if (quickest := _unbudgeted(whole)).peak <= unless_under:
                 return quickest
-            lean = chain(candidates.by_width, candidates.in_two_passes)
+            lean = chain(candidates.by_width, candidates.by_class, candidates.in_two_passes)
             return _least(lean, _saving_nothing, _saving_nothing)
         case goals.PeakLimit(peak):
             return _cheapest(candidates, peak, whole.loss_room) or _nearest(candidates, peak)
@@ -138,9 +140,14 @@ def _cheapest(
     """Returns the fastest that fits. Micro-batches are tried only where they could be faster."""
     whole = candidates.whole
     free = _unbudgeted(whole).price
-    best = _cheapest_by_width(candidates, budget, room, free, rough)
-    bounds = whole.least_surcharge, whole.forward_cost
-    for problems, least in zip(candidates[1:], bounds, strict=True):
+    best = _cheapest_by_width(candidates.by_width, whole, budget, room, rough, free)
+    if not best or best.problem.surcharge > whole.least_surcharge:
+        tiled = _cheapest_by_width(candidates.by_class, whole, budget, room, rough, free)
+        best = min(filter(None, (best, tiled)), key=lambda each: each.price, default=None)
+    for problems, least in (
+        (candidates.in_one_pass, whole.least_surcharge),
+        (candidates.in_two_passes, whole.forward_cost),
+    ):
         if best and best.price <= free + least:
             break
         if found := _in_micro_batches(problems, budget, room, rough):
@@ -156,11 +163,11 @@ def _in_micro_batches(
 
 
 def _cheapest_by_width(
-    candidates: Candidates, budget: int, room: int, free: float, rough: bool
+    candidates: Iterable[Problem], whole: Problem, budget: int, room: int, rough: bool, free: float
 ) -> Solution | None:
     """Tries candidates for as long as each improves on the last. None has a price below `free`."""
-    best, whole = None, candidates.whole
-    for candidate in candidates.by_width:
+    best = None
+    for candidate in candidates:
         found = _cheapest_grain(candidate, budget, room, rough, brief=candidate is not whole)
         if not (found and found.price <= free):
             others = (_cheapest_grain(p, budget, room, rough, True) for p in offloading(candidate))

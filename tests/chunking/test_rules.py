@@ -187,7 +187,8 @@ def run_sliced(op, way, length, env):
         return part.contiguous() if ops.has(op.target, Trait.IGNORES_STRIDES) else part
 
     wholes = env[op] if isinstance(env[op], (tuple, list)) else [env[op]]
-    totals = [0] * len(wholes)
+    add = torch.logaddexp if name_of(op) == "logsumexp" else torch.add
+    totals = [None] * len(wholes)
     for start, end in ((0, length // 2), (length // 2, length)):
         values = {LENGTH: end - start, FIRST: int(start == 0), LAST: int(end == length)}
         axes = iter(way.operands)
@@ -204,7 +205,7 @@ def run_sliced(op, way, length, env):
         parts = parts if isinstance(parts, (tuple, list)) else [parts]
         for index, (part, axis) in enumerate(zip(parts, way.results, strict=True)):
             if axis is None and part is not None:
-                totals[index] = totals[index] + part
+                totals[index] = part if totals[index] is None else add(totals[index], part)
             elif axis:
                 yield part, cut(wholes[index], axis, start, values)
     for total, whole, axis in zip(totals, wholes, way.results, strict=True):
