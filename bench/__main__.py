@@ -24,7 +24,7 @@ from bench.harness import DEVICE
 from bench.workloads import WORKLOADS
 
 PER_MODEL = {
-    "frontier": (frontier.run, ["neox", "dinov2", "convnext", "t5"]),
+    "frontier": (frontier.run, ["neox", "qwen", "dinov2", "siglip"]),
     "eager": (eager.run, ["neox", "resnet"]),
     "per-block": (per_block.run, ["neox"]),
     "checks": (checks.run, ["neox", "resnet"]),

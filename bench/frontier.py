@@ -1,48 +1,71 @@
-"""Peak against step time: remat over a sweep of budgets, beside what PyTorch offers."""
+"""Peak against step time: remat over a sweep of budgets, beside what people do by hand."""
+
+import statistics
 
 from bench.harness import MIB, Step, load, median_seconds, per_block, progress
 from remat import remat_backend
 
-STOCK = {
-    "plain": {},
-    "every block": {"checkpoint": per_block()},
-    "selective": {"checkpoint": per_block(selective=True)},
-    "memory_budget 0.5": {"stock_budget": 0.5},
-    "memory_budget 0.2": {"stock_budget": 0.2},
+MICRO_BATCHES = 8
+MARKERS = {  # of the peers
+    "plain": "s",
+    "selective": "^",
+    "memory_budget 0.5": "v",
+    "every block": "D",
+    "micro-batches": "P",
+    "eager, every block": "d",
+    "eager, every block, micro-batches": "X",
+    "eager, every block, chunked loss": "*",
 }
+
+
+def peers(workload):
+    """Returns the arguments of a `Step` for each peer that gives this workload's gradients."""
+    compiled, blocks = {"backend": "inductor"}, {"checkpoint": per_block()}
+    found = {
+        "plain": compiled,
+        "selective": compiled | {"checkpoint": per_block(selective=True)},
+        "memory_budget 0.5": compiled | {"stock_budget": 0.5},
+        "every block": compiled | blocks,
+        "eager, every block": blocks,
+    }
+    if workload.splits:
+        split = {"micro_batches": MICRO_BATCHES}
+        found["micro-batches"] = compiled | split
+        found["eager, every block, micro-batches"] = blocks | split
+    if hasattr(workload.model, "chunks"):
+        found["eager, every block, chunked loss"] = blocks | {"loss_chunks": 16}
+    return found
 
 
 def run(name, rounds):
     workload = load(name)
-    steps, rows = {}, {}
-    for label in progress(STOCK, f"{name}: compiling PyTorch's"):
-        steps[label] = Step(workload, "inductor", **STOCK[label])
-        rows[label] = {"by": "pytorch", "peak": steps[label].peak()}
+    steps, rows, stock = {}, {}, peers(workload)
+    for label in progress(stock, f"{name}: preparing"):
+        steps[label] = Step(workload, **stock[label])
+        rows[label] = {"by": "hand", "peak": steps[label].peak()}
 
-    plain, least = rows["plain"]["peak"], min(row["peak"] for row in rows.values())
-    budgets = {
-        "no budget": None,
-        "midway": (plain + least) // 2,
-        "PyTorch's least": least,
-        "min": "min",
-    }
+    peaks = {label: row["peak"] for label, row in rows.items()}
+    matched = ["selective", "every block", "micro-batches", min(peaks, key=peaks.get)]
+    budgets = {f"at {label}": peaks[label] for label in matched if label in peaks}
+    budgets = {"no budget": None, **budgets, "min": "min"}
     for label in progress(budgets, f"{name}: compiling remat's"):
-        backend = remat_backend(budget=budgets[label])
+        backend = remat_backend(budget=budgets[label], slicing=True)
         steps[label] = Step(workload, backend)
         rows[label] = {"by": "remat", "peak": steps[label].peak()}
-        graph = backend.report().graphs[-1]
-        rows[label] |= {"budget": graph.budget_bytes, "predicted_time": 1 + graph.added_compute}
+        rows[label]["predicted"] = backend.report().graphs[-1].added_compute
 
+    # remat's random numbers are faster on x86, so its added time is against its own with no budget.
     times = median_seconds(steps, rounds)
-    print(f"\n{name:28}{'peak MiB':>9}{'budget':>8}{'time':>6}{'predicted':>10}")
+    print(f"\n{name:46}{'peak MiB':>9}{'time':>6}{'added':>7}{'predicted':>10}")
     for label, row in rows.items():
         row["time"] = times[label] / times["plain"]
-        budget = f"{row['budget'] / MIB:.1f}" if row.get("budget") else ""
-        predicted = row.get("predicted_time", 0) * times["no budget"] / times["plain"]
+        row["added"] = times[label] / times["no budget" if row["by"] == "remat" else "plain"] - 1
         print(
-            f"{row['by']:8}{label:20}{row['peak'] / MIB:9.1f}{budget:>8}{row['time']:6.2f}"
-            + (f"{predicted:10.2f}" if predicted else "")
+            f"{row['by']:7}{label:39}{row['peak'] / MIB:9.1f}{row['time']:6.2f}{row['added']:7.0%}"
+            + (f"{row['predicted']:10.0%}" if "predicted" in row else "")
         )
+    errors = [abs(rows[label]["added"] - rows[label]["predicted"]) for label in list(budgets)[1:]]
+    print(f"The predictions are off by {100 * statistics.mean(errors):.1f} points on average.")
     return rows
 
 
@@ -58,19 +81,17 @@ def plot(results, path):
         squeeze=False,
         layout="constrained",
     )
+    legend = {}
     for panel, (name, rows) in zip(panels.flat, results.items(), strict=False):
-        points = {label: (row["peak"] / MIB, row["time"]) for label, row in rows.items()}
+        points = {label: (row["peak"] / MIB, 100 * row["added"]) for label, row in rows.items()}
         ours = sorted(point for label, point in points.items() if rows[label]["by"] == "remat")
-        panel.plot(*zip(*ours, strict=True), "o-", color="tab:blue", label="remat")
-        for label, marker in zip(STOCK, "sD^vv", strict=True):
-            legend = label if "0.2" not in label else None
-            legend = "activation_memory_budget" if "0.5" in label else legend
-            panel.plot(*points[label], marker, color="tab:orange", label=legend)
+        [legend["remat"]] = panel.plot(*zip(*ours, strict=True), "o-", color="tab:blue")
+        for label in filter(points.__contains__, MARKERS):
+            color = "tab:gray" if label.startswith("eager") else "tab:orange"
+            [legend[label]] = panel.plot(*points[label], MARKERS[label], color=color)
         panel.set(title=name, xlabel="peak (MiB)", xlim=0)
         panel.grid(alpha=0.3)
     for panel in panels[:, 0]:
-        panel.set_ylabel("step time / plain compile")
-    figure.legend(
-        *panels.flat[0].get_legend_handles_labels(), loc="outside lower center", ncols=columns + 1
-    )
+        panel.set_ylabel("added time (%)")
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=columns + 1)
     figure.savefig(path, dpi=110)

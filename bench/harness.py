@@ -48,9 +48,15 @@ def per_block(library=stock, selective=False):
 class Step:
     """Forward and backward on its own copy of a model."""
 
-    def __init__(self, workload, backend=None, checkpoint=None, stock_budget=1.0, by_block=False):
-        self.model, self.inputs = copy.deepcopy(workload.model), workload.inputs
-        self.stock_budget = stock_budget
+    def __init__(
+        self, workload, backend=None, checkpoint=None, stock_budget=1.0, by_block=False,
+        micro_batches=1, loss_chunks=0,
+    ):  # fmt: skip
+        self.model, self.stock_budget = copy.deepcopy(workload.model), stock_budget
+        parts = zip(*(each.chunk(micro_batches) for each in workload.inputs.values()), strict=True)
+        self.batches = [dict(zip(workload.inputs, map(torch.clone, p), strict=True)) for p in parts]
+        if loss_chunks:
+            self.model.chunks = loss_chunks
         for block in find_blocks(self.model) if checkpoint else ():
             block.forward = functools.partial(checkpoint, block.forward)
         if backend == "inductor":  # Dynamo would reuse the graph of an equal backend
@@ -68,8 +74,10 @@ class Step:
             torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
             torch._functorch.config.patch(activation_memory_budget=self.stock_budget),
         ):
-            output = self.run(**self.inputs)
-            output.loss.backward()
+            for batch in self.batches:
+                output = self.run(**batch)
+                (output.loss / len(self.batches) if self.batches[1:] else output.loss).backward()
+                del output
         self.model.zero_grad()
         if DEVICE.type != "cpu":
             torch.accelerator.synchronize()

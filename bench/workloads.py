@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 import transformers as hf
+from torch.utils.checkpoint import checkpoint
 
 
 @dataclass
 class Workload:
     model: torch.nn.Module  # `model(**inputs).loss` is what gets differentiated
     inputs: dict
+    splits: bool = True  # whether the mean over micro-batches gives the same gradients
 
     def to(self, device):
         inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
-        return Workload(self.model.to(device).train(), inputs)
+        return Workload(self.model.to(device).train(), inputs, self.splits)
 
 
 def _tokens(batch, length):
@@ -46,6 +49,55 @@ def llama(layers):
     return Workload(hf.LlamaForCausalLM(config), _tokens(4, 128))
 
 
+class _LossOnly(torch.nn.Module):
+    """A causal language model that does not return its logits."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.chunks = model, 0  # of the tokens, whose losses are checkpointed by hand
+
+    def forward(self, input_ids, labels):
+        if not self.chunks:
+            return hf.modeling_outputs.CausalLMOutput(self.model(input_ids, labels=labels).loss)
+        hidden = self.model.base_model(input_ids).last_hidden_state[:, :-1].flatten(0, 1)
+        labels = labels[:, 1:].flatten()
+        chunks = zip(hidden.chunk(self.chunks), labels.chunk(self.chunks), strict=True)
+        total = sum(checkpoint(self._total, *chunk, use_reentrant=False) for chunk in chunks)
+        return hf.modeling_outputs.CausalLMOutput(total / (labels != -100).sum())
+
+    def _total(self, hidden, labels):
+        return F.cross_entropy(self.model.lm_head(hidden), labels, reduction="sum")
+
+
+def qwen():
+    """One long sequence and a large vocabulary. The first half is a prompt, which the loss ignores."""
+    config = hf.Qwen2Config(
+        vocab_size=8192, hidden_size=192, intermediate_size=768, num_hidden_layers=4,
+        num_attention_heads=6, num_key_value_heads=2, use_cache=False,
+    )  # fmt: skip
+    inputs = _tokens(1, 2048)
+    inputs["labels"][:, :1024] = -100
+    return Workload(_LossOnly(hf.Qwen2ForCausalLM(config)), inputs, splits=False)
+
+
+class _Paired(hf.SiglipModel):
+    def forward(self, **inputs):
+        return hf.modeling_outputs.CausalLMOutput(super().forward(**inputs, return_loss=True).loss)
+
+
+def siglip():
+    """A loss over all pairs of a text and an image, which micro-batches would change."""
+    tower = {"hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 3}
+    tower["num_attention_heads"] = 2
+    text = {**tower, "vocab_size": 1024, "bos_token_id": 0, "eos_token_id": 2}
+    config = hf.SiglipConfig(text_config=text, vision_config={**tower, "image_size": 128})
+    inputs = {
+        "input_ids": torch.randint(1024, (64, 48)),
+        "pixel_values": torch.randn(64, 3, 128, 128),
+    }
+    return Workload(_Paired(config), inputs, splits=False)
+
+
 def dinov2():
     """A vision transformer with a gated MLP and layer scales."""
     config = hf.Dinov2Config(
@@ -73,7 +125,7 @@ def t5():
 def resnet():
     """Bottleneck blocks with BatchNorm."""
     config = hf.ResNetConfig(embedding_size=32, hidden_sizes=[128, 256, 512, 1024], num_labels=10)
-    return Workload(hf.ResNetForImageClassification(config), _images(16, 128))
+    return Workload(hf.ResNetForImageClassification(config), _images(16, 128), splits=False)
 
 
 class _Wide(torch.nn.Module):
@@ -111,4 +163,6 @@ def rnn(steps):
     return Workload(_Recurrent(), {"xs": torch.randn(steps, 256, 64)})
 
 
-WORKLOADS = {build.__name__: build for build in (neox, dinov2, convnext, t5, resnet, wide)}
+WORKLOADS = {
+    build.__name__: build for build in (neox, qwen, siglip, dinov2, convnext, t5, resnet, wide)
+}
