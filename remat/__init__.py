@@ -8,6 +8,7 @@ with versions.importing():
     from remat import huggingface, policies, testing
     from remat.api import explain, remat_backend, remat_partition_fn
     from remat.eager.checkpoint import checkpoint
+    from remat.eager.state.registry import always_rewind, never_rewind
     from remat.eager.switches import (
         is_recomputing,
         set_checkpoint_debug_enabled,
@@ -49,6 +50,7 @@ __all__ = [
     "RematError",
     "Report",
     "SelectiveCheckpointContext",
+    "always_rewind",
     "checkpoint",
     "checkpoint_name",
     "checkpoint_sequential",
@@ -59,6 +61,7 @@ __all__ = [
     "is_recomputing",
     "last_report",
     "measure",
+    "never_rewind",
     "policies",
     "remat_backend",
     "remat_partition_fn",

@@ -19,9 +19,8 @@ from remat._torch.ambient import StateSnapshot
 from remat.api import remat_backend
 from remat.budget import format_bytes
 from remat.device.memory import main_device
-from remat.eager.state.generators import default_generators, host_generators
-from remat.eager.state.reachable import ReachableState
-from remat.eager.state.tables import Contents
+from remat.eager.state.generators import accelerator_generators, global_generators
+from remat.eager.state.reachable import ReachableState, contents_of
 from remat.report.measure import measure
 from remat.report.report import Report
 from remat.runtime.eager_estimate import ancestors
@@ -153,9 +152,7 @@ class _TrainingStep:
         self._inputs = tree_map_only(torch.Tensor, lambda t: clones.get(id(t), t), self._given)
         self._unsent = [tangent.clone() for tangent in self._tangents]
         state = self._reachable()
-        tables = [each for each in state.owned if isinstance(each, dict)]
-        sequences = [each for each in state.owned if not isinstance(each, dict)]
-        contents = Contents([*state.module_tables, *tables], sequences)
+        snapshots = [state.snapshot(), *map(contents_of, state.owned)]
         loose = [(t, k, t[k]) for t, keys in state.loose for k in keys or t if k in t]
         values = [(tensor, _copy(tensor)) for _, tensor in state.tensors]
         gradients = [(tensor, tensor.grad) for _, tensor in state.tensors if tensor.is_leaf]
@@ -165,9 +162,11 @@ class _TrainingStep:
             with StateSnapshot(self._generators(state)).revisited():
                 yield
         finally:
-            contents.put_back(contents.now())
+            for contents in snapshots:
+                contents.put_back(contents.now())
             for table, key, value in loose:
-                table[key] = value
+                if table.get(key) is not value:
+                    table[key] = value
             for tensor, value in values:
                 _put_back(tensor, value)
             for tensor, gradient in gradients:
@@ -179,7 +178,7 @@ class _TrainingStep:
 
     def _generators(self, state: ReachableState) -> list[Any]:
         devices = {tensor.device for _, tensor in state.tensors}
-        return [*default_generators(devices), *host_generators(), *state.generators]
+        return [*accelerator_generators(devices), *global_generators().values(), *state.generators]
 
 
 def _put_back(tensor: torch.Tensor, value: torch.Tensor) -> None:

@@ -38,6 +38,7 @@ def what_examples_assume(code):
     names = {"torch": torch, "nn": nn, "F": nn.functional, "tempfile": tempfile, "remat": remat}
     names |= {"remat_backend": remat.remat_backend, "transformers": transformers, "f": torch.sin}
     names |= {"model": model, "batch": {"x": x}, "x": x, "block": Block(16), "blocks": model.blocks}
+    names |= {"meter": nn.Module(), "schedule": {}, "step": lambda: model(x).loss.backward()}
     if "lightning" in code:
         names["lightning"] = pytest.importorskip("lightning")
     if "from_pretrained" in code:

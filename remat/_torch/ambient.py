@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from remat._torch.autograd import Unobserved
+
 StateAccessor = tuple[Callable[[], Any], Callable[[Any], object]]
 """How to read a piece of state, and how to set it."""
 
@@ -26,6 +28,14 @@ class StateSnapshot:
         for (_, write), value in zip(self._accessors, self.values, strict=True):
             write(value)
 
+    def now(self) -> "StateSnapshot":
+        return StateSnapshot(self._accessors)
+
+    def has_changed(self) -> bool:
+        pairs = zip(self.values, self.now().values, strict=True)
+        with Unobserved():
+            return not all(a.equal(b) if isinstance(a, torch.Tensor) else a == b for a, b in pairs)
+
     def changed(self) -> "StateSnapshot":
         """Returns a snapshot of only the pieces that have changed since. Tensors are taken to have."""
         moved = StateSnapshot(())
@@ -38,7 +48,7 @@ class StateSnapshot:
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
         """Restores this snapshot for the length of a block."""
-        now = StateSnapshot(self._accessors)
+        now = self.now()
         try:
             self.restore()
             yield

@@ -232,6 +232,26 @@ def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
         return tensor.detach().as_strided(*layout) if layout else tensor.detach()
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Returns whether a dense tensor's elements are stored. Forward-mode autograd's zeros are not."""
+    is_stored = torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+    return is_stored and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
+
+
+class _Touch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+
+def writable_alias(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Returns a tensor with this one's memory, but a version and a history of its own."""
+    with Unobserved():
+        alias, anchor = tensor.data, torch.empty(0, device="cpu", requires_grad=True)
+    return _Touch.apply(alias, anchor) if requires_grad else alias
+
+
 def version_witness(tensor: torch.Tensor) -> torch.Tensor:
     """Returns an empty tensor that shares the version counter of this one, and none of its memory."""
     witness = detach(tensor)

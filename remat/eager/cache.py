@@ -84,7 +84,9 @@ class Entry:
         result: Any,
         keep: Callable[[torch.Tensor], Kept | Offloaded],
         generators: StateSnapshot | None,
+        runs_once: bool,
     ) -> None:
+        self.runs_once = runs_once  # even if there is another replay
         self.generators = generators  # after a random op: skipping it must still advance them
         self._result = _map(torch.Tensor, keep, result)
         self.kept: list[Kept | Offloaded] = only((Kept, Offloaded), self._result)
@@ -127,6 +129,7 @@ class Cache:
     sees_saves: bool = False  # whether `autograd_saved` is called, as it is in remat's own regions
     may_leave_blank: bool = False  # whether offloaded results that no op reads may stay unset
     needs_every_op: bool = False  # set if a name un-saves an op that reads such an unset result
+    has_spent_a_must: bool = False  # a replay has taken the result of an op that may not run again
     _calls: list[Call] = field(default_factory=list)
     _makers: dict[int | None, Call] = field(default_factory=dict)  # by storage
     _progress: int = 0

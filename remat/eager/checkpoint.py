@@ -7,6 +7,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -161,6 +162,7 @@ def _run(
     )
     forward, replay = _contexts(policy, context_fn)
     if not isinstance(forward, CachingMode):
+        options = replace(options, has_own_context=True) if context_fn else options
         region = Region(function, args, kwargs, options, replay, Offloader(folder))
         return region.forward(args, kwargs, forward)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from remat._torch import SAC_IGNORED_OPS, TorchDispatchMode
 
 
@@ -28,3 +30,13 @@ class Watch(Mode):
         if func not in SAC_IGNORED_OPS:
             self._see(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+
+def tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found

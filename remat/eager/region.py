@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from remat._torch import ambient, autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
-from remat._torch.replay import SEEN_BY_DYNAMO, own_autocast_cache
+from remat._torch import autograd, storage_id, tree_flatten, tree_leaves, tree_unflatten
+from remat._torch.replay import own_autocast_cache
 from remat.eager.cache import Cache
 from remat.eager.determinism import Check, DeterminismCheck, Difference
 from remat.eager.direct import NoReplayStore
 from remat.eager.modes import Watch
 from remat.eager.offload import Offloader
-from remat.eager.state.generators import default_generators, host_generators
-from remat.eager.state.rewind import State, Watched
+from remat.eager.state.state import State
+from remat.eager.state.tensors import Watched
 from remat.eager.switches import local, setting
 from remat.eager.tail import Tail
 from remat.errors import CheckpointError
@@ -29,6 +29,8 @@ from remat.policy.answers import CheckpointPolicy
 from remat.policy.source import user_line
 
 Context = AbstractContextManager[Any]
+
+_LEFT_OVER = "left over"  # by a backward, for another that could not replay without breaking a MUST
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Options:
     debug: bool
     early_stop: bool
     offloads_inputs: bool = False
+    has_own_context: bool = False  # from the user's `context_fn`
 
 
 class Handle:
@@ -115,17 +118,19 @@ class Region:
         positions = {key: _Input(i) for i, key in enumerate(tensors)}
         self._leaves = [positions.get(id(leaf), leaf) for leaf in leaves]
         others = [leaf for leaf in leaves if id(leaf) not in tensors]
-        self._state = State(function, list(tensors.values()), others)
+        self._state = State(
+            function,
+            list(tensors.values()),
+            others,
+            preserves_draws=options.preserve_rng_state,
+            is_checked=options.check in ("samples", "values"),
+        )
+        if options.has_own_context and not self._state.is_checked:
+            self._state.is_as_left = True  # nothing could tell that the context needs it so
         self._direct = NoReplayStore(offloader, tensors.values())
         if not options.offloads_inputs:
             _pass_back_outputs(tensors.values())
         self._save_inputs(tensors.values(), offload=options.offloads_inputs)
-
-        devices = self._state.devices
-        generators = default_generators(devices) + host_generators()
-        generators += self._state.generators
-        self._generators = ambient.StateSnapshot(generators if options.preserve_rng_state else ())
-        self._settings = ambient.StateSnapshot(ambient.settings(devices) + SEEN_BY_DYNAMO)
 
         self._check = DeterminismCheck(options.check)
         self._finished = False
@@ -137,18 +142,21 @@ class Region:
 
     def forward(self, args: Any, kwargs: Any, context: Context) -> Any:
         try:
-            with autograd.checkpoint_hooks(self._pack, _unpack), self._logging("forward"), context:
+            with (
+                self._state.recording(),
+                autograd.checkpoint_hooks(self._pack, _unpack),
+                self._logging("forward"),
+                context,
+            ):
                 result = self._function(*args, **kwargs)
                 self._finished = True
         finally:
             self._check.close()
         if not self._finished:
             raise CheckpointError("context_fn's forward context swallowed an exception")
-        self._state.finish_forward()
         if self._cache is not None and self._cache.offloads and not self._options.offloads_inputs:
             self._save_inputs(_distinct_tensors(tree_leaves((args, kwargs))).values(), offload=True)
         self._direct.close()
-        self._generators = self._generators.changed()
         local.last_region = weakref.ref(self)
         if self._cache is not None and self._options.early_stop:
             self._cache.prune(leave_out=self._options.check in ("samples", "values"))
@@ -163,6 +171,12 @@ class Region:
     def fetch(self, index: int) -> torch.Tensor:
         group, task = autograd.exec_group(), autograd.backward_id()
         key = task if group is None else weakref.ref(group)
+        if index in self._replayed.get(_LEFT_OVER, ()):
+            left_over = self._replayed[_LEFT_OVER]
+            self._check_intact(index)
+            return (
+                left_over[index] if task == -1 or autograd.keeps_graph() else left_over.pop(index)
+            )
         if index not in self._replayed.get(key, ()):
             if (tensor := self._direct.take(index)) is not None:
                 self._state.note_backward()
@@ -176,12 +190,15 @@ class Region:
                 autograd.after_backward(forget)
             else:
                 weakref.finalize(group, forget)
+        self._check_intact(index)
+        return self._replayed[key].pop(index)
+
+    def _check_intact(self, index: int) -> None:
         if index in self._overwritten_after_saving:
             raise self._refusal(
                 "a tensor needed for gradient computation has been modified by an inplace operation "
                 "after it was saved, which fails without checkpointing too. Use the out-of-place op"
             )
-        return self._replayed[key].pop(index)
 
     @autograd.hidden_from_dynamo
     def _pack(self, tensor: torch.Tensor) -> Handle:
@@ -195,40 +212,66 @@ class Region:
 
     def _save_inputs(self, inputs: Iterable[torch.Tensor], *, offload: bool) -> None:
         save = self._direct.save_input if offload else autograd.save_input
-        self._inputs = [(save(tensor), tensor.requires_grad) for tensor in inputs]
+        self._inputs = list(map(save, inputs))
 
     def _checked_replay(self) -> list[torch.Tensor]:
+        """Replays until the saved tensors are forward's, or raises what the first try came to."""
         self._check.close()
+        state = self._state
+        first: Exception | None = None
+        while True:
+            try:
+                tensors, difference = self._replay()
+            except (CheckpointError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                if not (state.rewind_more(has_raised=True) or state.turn(has_raised=True)):
+                    raise first or error from error.__cause__
+                first = first or error
+                continue
+            if not (difference or state.has_missed_a_draw):
+                state.remember_this_way()
+                return tensors
+            tensors.clear()
+            if difference:
+                reason = f"the replay differs from forward: {difference.text}. {self._advice()}"
+                first = first or self._refusal(reason)
+            if not (
+                state.rewind_more(has_raised=False)
+                or (difference and self._run_all_next_time(difference))
+                or state.turn(has_raised=False)
+            ):
+                assert first is not None
+                raise first
+
+    def _run_all_next_time(self, difference: Difference) -> bool:
+        """Turns off the replay's short cuts, and returns whether they could explain a difference.
+
+        The last op may fill a tensor after saving it, or Python may read one that no op does.
+        """
+        cache = self._cache
+        skips = cache is not None and (cache.unneeded or (cache.may_leave_blank and cache.offloads))
+        if not (self._options.early_stop and self._finished and (difference.in_values or skips)):
+            return False
+        if cache is not None:
+            cache.unneeded.clear()
+            cache.may_leave_blank = False
+        self._options = replace(self._options, early_stop=False)
+        return True
+
+    def _replay(self) -> tuple[list[torch.Tensor], Difference | None]:
         # If backward is called inside the region itself, forward has not got any further yet.
         stop = self._options.early_stop or not self._finished
-        skips = self._cache.unneeded if self._cache is not None else {}
-        tensors, difference = self._replay(stop=stop)
-        blanks = self._cache is not None and self._cache.may_leave_blank and self._cache.offloads
-        if difference and stop and self._finished and (difference.in_values or skips or blanks):
-            # The last op may fill a tensor after saving it, or Python may read one that no op does.
-            tensors.clear()
-            skips.clear()
-            if self._cache is not None:
-                self._cache.may_leave_blank = False
-            self._options = replace(self._options, early_stop=False)
-            tensors, difference = self._replay(stop=False)
-        if difference:
-            reason = f"the replay differs from forward: {difference.text}. {self._advice()}"
-            raise self._refusal(reason)
-        return tensors
-
-    def _replay(self, *, stop: bool) -> tuple[list[torch.Tensor], Difference | None]:
         check = DeterminismCheck(self._options.check, self._check)
         collector = _Collector(check, self._check.count if stop else None, self.tail.take())
+        state = self._state
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             args, kwargs = self._arguments()
             for context in (
                 setting("recomputing", True),
                 setting("selections", ()),
-                self._state.revisited(),
-                self._generators.revisited(),
-                self._settings.changed().revisited(),
+                state.revisited(),
                 own_autocast_cache(),
                 self._guard_against_lost_tensors(),
                 self._logging("replay"),
@@ -239,15 +282,18 @@ class Region:
             with contextlib.suppress(_StopReplayError):
                 self._function(*args, **kwargs)
             tensors, self._overwritten_after_saving = collector.finish()
+            tensors[:] = map(state.tensors.detached, tensors)
+        if watched := state.tensors.misread():
+            raise self._overwritten(watched, by_itself=False)
         return tensors, check.compare()
 
     def _arguments(self) -> tuple[Any, Any]:
         tensors = []
-        for (saved, requires_grad), watched in zip(self._inputs, self._state.inputs, strict=True):
-            if watched.copy is not None:
-                tensors.append(watched.stand_in(requires_grad))
+        for saved, watched in zip(self._inputs, self._state.tensors.inputs, strict=True):
+            if watched.can_be_rewound:
+                tensors.append(watched.stand_in())
             elif watched.written or watched.has_new_version():
-                raise self._overwritten(watched)
+                raise self._overwritten(watched, by_itself=watched.written)
             else:
                 tensors.append(saved.unpack())
         leaves = [tensors[v.position] if isinstance(v, _Input) else v for v in self._leaves]
@@ -255,12 +301,13 @@ class Region:
 
     def _guard_against_lost_tensors(self) -> Context:
         """Refuses any op that reads an overwritten tensor. One that is merely reachable is harmless."""
-        lost = self._state.lost()
+        lost = self._state.tensors.lost()
 
         def check(op: Any, args: Any, kwargs: Any) -> None:
             for leaf in tree_leaves((args, kwargs)):
                 if isinstance(leaf, torch.Tensor) and (watched := lost.get(storage_id(leaf))):
-                    raise self._overwritten(watched, f", and {user_line()} reads it")
+                    use = f", and {user_line()} reads it"
+                    raise self._overwritten(watched, use, by_itself=watched.written)
 
         lost.pop(None, None)
         return Watch(check) if lost else contextlib.nullcontext()
@@ -271,17 +318,17 @@ class Region:
         ops = self._ops[run] = []
         return Watch(lambda op, args, kwargs: ops.append(f"  {op}  {user_line()}"))
 
-    def _overwritten(self, watched: Watched, use: str = "") -> CheckpointError:
-        name = watched.name if watched in self._state.inputs else repr(watched.name)
+    def _overwritten(self, watched: Watched, use: str = "", *, by_itself: bool) -> CheckpointError:
+        name = watched.name if watched in self._state.tensors.inputs else repr(watched.name)
         when, fix = (
             ("by the region itself", "Move that write out of the region, or write to a clone")
-            if watched.written
+            if by_itself
             else ("since forward", "Call backward before changing it, as before an optimizer step")
         )
         return self._refusal(f"{name} has been modified by an inplace operation {when}{use}. {fix}")
 
     def _advice(self) -> str:
-        rebound = ", ".join(map(repr, dict.fromkeys(self._state.rebound())))
+        rebound = ", ".join(map(repr, dict.fromkeys(self._state.bindings.rebound())))
         cause = f"{rebound} changed since" if rebound else "Something that it reads changed since"
         hint = "" if self._options.debug else ". debug=True lists the ops of both runs"
         return f"{cause} forward began. Pass what varies to checkpoint() as an argument{hint}"
@@ -316,7 +363,9 @@ def _pass_back_outputs(inputs: Iterable[torch.Tensor]) -> None:
 def _forgetter(region: weakref.ref[Region], key: Any) -> Callable[[], None]:
     def forget() -> None:
         if (alive := region()) is not None:
-            alive._replayed.pop(key, None)
+            unused = alive._replayed.pop(key, {})
+            if alive._cache is not None and alive._cache.has_spent_a_must:
+                alive._replayed.setdefault(_LEFT_OVER, {}).update(unused)
 
     return forget
 

@@ -13,10 +13,11 @@ import torch
 from remat._torch import SAC_IGNORED_OPS, autograd, is_builtin, is_view_op
 from remat._torch.ambient import StateSnapshot
 from remat.eager.cache import Cache, Call, Entry, Kept, Offloaded, only
-from remat.eager.modes import Mode
+from remat.eager.modes import Mode, tensors_in
 from remat.eager.state.generators import default_generators, generator_accessor
 from remat.eager.switches import local
 from remat.policy.answers import (
+    MUSTS,
     OFFLOADS,
     RUNS_ONCE,
     Answer,
@@ -89,7 +90,7 @@ class CachingMode(_Selective):
             return func(*args, **kwargs)
         cache, written = self.cache, autograd.written_by(func, args, kwargs)
         if written and cache.offloads:
-            cache.need(_tensors_in(args, kwargs))
+            cache.need(tensors_in(args, kwargs))
         for tensor in written:
             cache.offloader.before_write(tensor)
             maker = cache.maker_of(tensor)
@@ -102,7 +103,7 @@ class CachingMode(_Selective):
             if name_being_given() is not None:
                 self._rename(result, answer)
         elif written:
-            cache.record(None, _tensors_in(args, kwargs), written).answer = answer
+            cache.record(None, tensors_in(args, kwargs), written).answer = answer
         else:
             self._note(func, args, kwargs, result, answer)
         return result
@@ -129,7 +130,7 @@ class CachingMode(_Selective):
         if reason and answer is CheckpointPolicy.MUST_RECOMPUTE:
             raise cannot_recompute(op, user_line(), reason)
         tensors = only(torch.Tensor, result)
-        inputs, runs_once = _tensors_in(args, kwargs), bool(reason) or answer in RUNS_ONCE
+        inputs, runs_once = tensors_in(args, kwargs), bool(reason) or answer in RUNS_ONCE
         if self.cache.offloads and not runs_once:
             self.cache.need(inputs)
         call = self.cache.record(self._key(op, args), inputs, tensors)
@@ -155,6 +156,7 @@ class CachingMode(_Selective):
 
     def _keep(self, call: Call, op: Any, result: Any, generators: StateSnapshot | None) -> None:
         cache = self.cache
+        runs_once = call.answer in MUSTS or bool(why_op_runs_once(op))
         offloads = call.answer in OFFLOADS and not is_collective(op)
         if cache.warn_of_hooks and not offloads:
             cache.warn_of_hooks = False
@@ -172,7 +174,7 @@ class CachingMode(_Selective):
                 kept.send(tensor)
             return kept
 
-        cache.entries[call.key] = Entry(result, keep, generators)
+        cache.entries[call.key] = Entry(result, keep, generators, runs_once)
 
 
 class CachedMode(_Selective):
@@ -189,6 +191,7 @@ class CachedMode(_Selective):
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
         last_use = autograd.backward_id() != -1 and not autograd.keeps_graph()
         entry = cache.entries.pop(key, None) if last_use else cache.entries.get(key)
+        cache.has_spent_a_must |= bool(last_use and entry and entry.runs_once)
         if entry and entry.has_blanks and not cache.may_leave_blank:
             entry = None
         if entry and (cache.allow_mutation or all(kept.is_intact() for kept in entry.kept)):
@@ -221,13 +224,3 @@ def _is_plain(result: Any) -> bool:
     """Integers are never left blank, since they may be indices."""
     dense = type(result) is torch.Tensor and result.layout is torch.strided and not result.is_nested
     return dense and result.is_floating_point()
-
-
-def _tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    found = []
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += [item for item in value if isinstance(item, torch.Tensor)]
-    return found

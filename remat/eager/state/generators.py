@@ -15,11 +15,16 @@ import torch
 from remat._torch.ambient import StateAccessor
 
 _TWISTER_BYTES = 4 * (624 + 1)  # its key and its position
+_TORCH: StateAccessor = torch.get_rng_state, torch.set_rng_state
 
 
 def default_generators(devices: Iterable[torch.device]) -> list[StateAccessor]:
     """Returns accessors for PyTorch's generators on the CPU, the current accelerator and `devices`."""
-    accessors: list[StateAccessor] = [(torch.get_rng_state, torch.set_rng_state)]
+    return [_TORCH, *accelerator_generators(devices)]
+
+
+def accelerator_generators(devices: Iterable[torch.device]) -> list[StateAccessor]:
+    accessors: list[StateAccessor] = []
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
         return accessors
@@ -32,24 +37,27 @@ def default_generators(devices: Iterable[torch.device]) -> list[StateAccessor]:
     return accessors
 
 
-def host_generators() -> list[StateAccessor]:
-    """Returns accessors for Python's generator, and for NumPy's if that is in use."""
-    accessors: list[StateAccessor] = [(random.getstate, random.setstate)]
+def global_generators() -> dict[str, StateAccessor]:
+    """Returns accessors for the generators that a data loader may share: NumPy's if that is in use."""
+    accessors: dict[str, StateAccessor] = {
+        "torch": _TORCH,
+        "python": (random.getstate, random.setstate),
+    }
     if numpy := sys.modules.get("numpy.random"):
-        accessors.append(_global_numpy_accessor(numpy, numpy.get_bit_generator()))
+        accessors["numpy"] = _global_numpy_accessor(numpy, numpy.get_bit_generator())
     return accessors
 
 
 def generator_accessor(value: Any) -> StateAccessor | None:
     """Returns an accessor if the value is a generator of PyTorch, Python or NumPy."""
-    if isinstance(value, torch.Generator):
+    kind, numpy = type(value), sys.modules.get("numpy.random")
+    if issubclass(kind, torch.Generator):
         return value.get_state, value.set_state
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return value.getstate, value.setstate
-    numpy = sys.modules.get("numpy.random")
-    if numpy and isinstance(value, numpy.RandomState):
+    if numpy and issubclass(kind, numpy.RandomState):
         return _numpy_accessor(value)
-    if numpy and isinstance(value, numpy.Generator):
+    if numpy and issubclass(kind, numpy.Generator):
         bits = value.bit_generator
         return lambda: pickle.dumps(bits.state), lambda s: setattr(bits, "state", pickle.loads(s))
     return None
