@@ -46,9 +46,12 @@ def run(name, rounds):
 
     peaks = {label: row["peak"] for label, row in rows.items()}
     matched = ["selective", "every block", "micro-batches", min(peaks, key=peaks.get)]
-    budgets = {f"at {label}": peaks[label] for label in matched if label in peaks}
-    budgets = {"no budget": None, **budgets, "min": "min"}
+    budgets = {"no budget": None, "min": "min"}
+    budgets |= {f"at {label}": peaks[label] for label in matched if label in peaks}
     for label in progress(budgets, f"{name}: compiling remat's"):
+        if label.startswith("at") and budgets[label] < rows["min"]["peak"]:
+            print(f"{name}: no plan fits {label}")
+            continue
         backend = remat_backend(budget=budgets[label], slicing=True)
         steps[label] = Step(workload, backend)
         rows[label] = {"by": "remat", "peak": steps[label].peak()}
@@ -64,7 +67,7 @@ def run(name, rounds):
             f"{row['by']:7}{label:39}{row['peak'] / MIB:9.1f}{row['time']:6.2f}{row['added']:7.0%}"
             + (f"{row['predicted']:10.0%}" if "predicted" in row else "")
         )
-    errors = [abs(rows[label]["added"] - rows[label]["predicted"]) for label in list(budgets)[1:]]
+    errors = [abs(row["added"] - row["predicted"]) for row in rows.values() if row.get("predicted")]
     print(f"The predictions are off by {100 * statistics.mean(errors):.1f} points on average.")
     return rows
 

@@ -50,6 +50,7 @@ class CompiledPlan:
     listing: str
     bounds: dict[str, int]  # by symbol
     seconds: float  # that the graph takes with every op run once, by the cost model
+    to_redo: int = 0  # bytes that backward takes beyond its usage, if forward has guessed wrong
     cache_key: str = ""
     code: Code | None = None  # None if its kernels were not built
 
@@ -252,7 +253,8 @@ class GraphUnit:
         report, usage = describe(plan, is_least=is_least), plan.solution.usage
         report = replace(report, sizes=self._labelled | report.sizes)
         text = listing(forward=graphs[0], backward=graphs[1]) if graphs else ""
-        return CompiledPlan(usage, usage, report, text, self.bounds, plan.whole.cost)
+        to_redo = sum(op.config.uncounted for op in plan.problem.ops if op.config)
+        return CompiledPlan(usage, usage, report, text, self.bounds, plan.whole.cost, to_redo)
 
     @contextlib.contextmanager
     def _surroundings(self) -> Iterator[None]:

@@ -68,17 +68,16 @@ class Planner:
         self._lowered: list[Lowered] = []
         self._found: dict[Objective, tuple[Solution | None, float]] = {}
         self._configs: dict[object, LoopConfigs] = {}  # equal layers share theirs
-        families = [self._by_width()]
+        self.candidates = Candidates(_OnDemand(self._by_width()))
         if target.slicing:
-            families += map(
-                self._sliced,
-                (
-                    samples.in_one_pass(joint, target.loop_op, may_guess=target.may_guess),
-                    samples.in_two_passes(joint, target.loop_op),
-                    self._tiled(),
-                ),
+            one = samples.in_one_pass(joint, target.loop_op, may_guess=target.may_guess)
+            in_one_pass = _OnDemand(self._sliced(one))
+            self.candidates = self.candidates._replace(
+                in_one_pass=in_one_pass,
+                in_two_passes=_OnDemand(self._sliced(samples.in_two_passes(joint, target.loop_op))),
+                by_class=_OnDemand(self._sliced(self._tiled())),
+                last_resort=_OnDemand(self._with_no_room_to_redo(in_one_pass)),
             )
-        self.candidates = Candidates(*map(_OnDemand, families))
 
     def solve(self, objective: Objective) -> Solution | None:
         if objective not in self._found:
@@ -130,6 +129,16 @@ class Planner:
             problem = replace(problem, whole_cost=whole.cost, whole_forward_cost=whole.forward_cost)
             yield replace(problem, overrules=rewriter.overrules)
 
+    def _with_no_room_to_redo(self, problems: Iterable[Problem]) -> Iterator[Problem]:
+        """Yields those that guess, planned as if the guess were sure to be right."""
+        for problem in problems:
+            ops = list(problem.ops)
+            for index, task in enumerate(self._lowered[problem.candidate].tasks):
+                if task.node and REDOES_KEY in task.node.meta and (op := ops[index]).configs:
+                    config = replace(op.configs[-1], scratch=0, uncounted=op.configs[-1].scratch)
+                    ops[index] = replace(op, configs=(config,)).with_config(config)
+                    yield replace(problem, ops=tuple(ops))
+
     def _configure(self, loops: list[fx.Node]) -> None:
         """Gives each loop its configs. One that only redoes the loop before it seldom runs."""
         for node in loops:
@@ -151,7 +160,7 @@ class Planner:
         audit, ratios = self._target.audit_loop, {}
         tasks = self._lowered[solution.problem.candidate].tasks
         for op, task in zip(solution.problem.ops, tasks, strict=True):
-            if audit and op.config and task.node:
+            if audit and op.config and task.node and not op.config.uncounted:
                 real = audit(task.node, task.node.meta[DESCRIBE_KEY](op.config), op.config.longest)
                 if abs(real - op.config.scratch) > solution.peak * _TOLERANCE:
                     ratios[description_of(task.node)] = real / op.config.scratch

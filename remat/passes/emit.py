@@ -16,7 +16,7 @@ from remat.graph import nodes
 from remat.log import stage
 from remat.passes import checksums
 from remat.passes.fusion import ends_fusion_window
-from remat.passes.lower import CPU_RNG_STATE_BYTES, DESCRIBE_KEY, Lowered, Role, Task
+from remat.passes.lower import CPU_RNG_STATE_BYTES, DESCRIBE_KEY, UNCOUNTED_KEY, Lowered, Role, Task
 from remat.passes.transfers import OffloadEmitter
 from remat.plan.solve import Solution
 
@@ -57,6 +57,7 @@ def _write(lowered: Lowered, solution: Solution) -> tuple[fx.GraphModule, list[f
             if op.config and task.node:
                 loop, text = writer.latest[task.node], task.node.meta[DESCRIBE_KEY](op.config)
                 loop.args = *loop.args[:2], text, op.config.longest, *loop.args[4:]
+                loop.meta[UNCOUNTED_KEY] = op.config.uncounted
         offloads.after(position)
     # An output that only backward computes stands for the input that backward mutates.
     late = writer.results([r for r in results[:num_fwd_outputs] if r in joint.needs_tangent])

@@ -33,6 +33,7 @@ from remat.policy.answers import MUSTS, OFFLOADS
 CPU_RNG_STATE_BYTES = 5056
 CONFIGS_KEY = "remat_chunk_configs"  # on a loop
 DESCRIBE_KEY = "remat_describe_loop"  # and a function from one of those to its text
+UNCOUNTED_KEY = "remat_uncounted"  # on an emitted loop: scratch space that its plan has no room for
 
 # Eager cross-entropy takes three times its input, and `square().mean()` four. One is the tangent.
 _LOSS_TEMPORARIES = 3

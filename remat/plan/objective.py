@@ -48,7 +48,8 @@ class PeakAndSavedLimit:
 class InMicroBatches:
     """Be fastest within a peak, in micro-batches of one pass. There may be no such plan."""
 
-    peak: int
+    peak: int | None  # None for the least
+    is_last_resort: bool = False  # so that it need not have room to redo a wrong guess
 
 
 Objective: TypeAlias = (

@@ -44,6 +44,7 @@ class ChunkConfig:
     scratch: int
     cost: float
     schedule: Schedule = ()  # of the body, if that is planned too
+    uncounted: int = 0  # scratch that the plan has no room for, since the loop should never run
 
 
 @dataclass(frozen=True)

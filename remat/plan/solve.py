@@ -33,6 +33,7 @@ class Candidates(NamedTuple):
     in_one_pass: Iterable[Problem] = ()  # micro-batches, whose forward takes their gradients too
     in_two_passes: Iterable[Problem] = ()  # micro-batches, whose backward runs their forward again
     by_class: Iterable[Problem] = ()  # as `by_width`, but with the loss head sliced across classes
+    last_resort: Iterable[Problem] = ()  # as `in_one_pass`, but with no room to redo a wrong guess
 
     @property
     def whole(self) -> Problem:
@@ -41,7 +42,7 @@ class Candidates(NamedTuple):
     @property
     def for_least_peak(self) -> Iterable[Problem]:
         in_micro_batches = islice(chain(self.in_one_pass, self.in_two_passes), 1)
-        return chain(self.by_width, self.by_class, in_micro_batches)
+        return chain(self.by_width, self.by_class, in_micro_batches, self.last_resort)
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,14 @@ def solve(candidates: Candidates, objective: Objective) -> Solution | None:
         case goals.PeakAndSavedLimit(peak, saved, rough):
             room = max(peak - saved - sum(_at_boundary(whole)), 0)
             return _cheapest(candidates, peak, room, rough=rough)
-        case goals.InMicroBatches(peak):
-            return _in_micro_batches(candidates.in_one_pass, peak, 0, rough=False)
+        case goals.InMicroBatches(limit, is_last_resort):
+            problems = [
+                *candidates.in_one_pass,
+                *(candidates.last_resort if is_last_resort else ()),
+            ]
+            if limit is None:
+                return _least(problems, _brief_smallest, smallest) if problems else None
+            return _in_micro_batches(problems, limit, 0, rough=False)
 
 
 def run_once(whole: Problem) -> Solution:
@@ -152,7 +159,7 @@ def _cheapest(
             break
         if found := _in_micro_batches(problems, budget, room, rough):
             return min(filter(None, (best, found)), key=lambda solution: solution.price)
-    return best
+    return best or _in_micro_batches(candidates.last_resort, budget, room, rough)
 
 
 def _in_micro_batches(

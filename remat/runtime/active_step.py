@@ -198,8 +198,9 @@ class ActiveStep:
             self._footprint |= Footprint(kept=gradient_bytes(weights, self._model) + self._returned)
         if self.plan_cache.adds_in_place:
             self._footprint |= Footprint(returned=grad_ops.returned_bytes() - self._returned_before)
-        if times_redone() > self._redone_before:  # which fits, but takes twice the time
+        if times_redone() > self._redone_before:  # which takes twice the time
             self.has_left_plan = True
+            self._footprint |= Footprint(redone=max(call.plan.to_redo for call in self.calls))
             for call in self.calls:
                 call.key[0].may_guess = False
         self._listener.backward_ended(self)

@@ -28,6 +28,7 @@ class Footprint:
     accumulated: int = 0  # gradients as backward begins, if there were any as the step began
     kept: int = 0  # gradients as backward ends, if there are several calls
     returned: int = 0  # gradients that were to be added in place, and could not be
+    redone: int = 0  # that micro-batches took to run again, and that their plan had no room for
     has_hooks: bool = False  # on weights, which run once they have their gradients
     widest_op: str = field(default="", compare=False)
 
@@ -58,6 +59,7 @@ class Footprint:
             ),
             "gradients that were expected to be added up or taken away": self.kept - allowed.kept,
             "gradients that could not be added in place": self.returned - allowed.returned,
+            "a gradient for an output other than the loss": self.redone - allowed.redone,
         }
         return {cause: size for cause, size in more.items() if size > 0}
 

@@ -128,10 +128,12 @@ class Layouts:
         They take in all of a step, so their compile grows with depth, and has to gain enough.
         """
         is_allowed = self.whole.source.target.info.slicing and not gradients.are_hooked
-        if not is_allowed or isinstance(budget, Least) or (split := self.first(gradients)) is None:
+        if not is_allowed or (split := self.first(gradients)) is None:
             return None
         if len(self._cuts.calls) > _LONGEST_IN_A_LOOP or not self._has_samples(split):
             return None
+        if isinstance(budget, Least):
+            return self._least_in_micro_batches(bounds, gradients)
         fastest = self._peak(split, bounds, gradients, Fastest())
         limit = budget.count if isinstance(budget, Bytes) else budget.of(fastest)
         if not self.whole.weight_bytes < (room := limit - gradients.carried) or fastest <= limit:
@@ -140,8 +142,19 @@ class Layouts:
         worth_it = _WORTH_MICRO_BATCHES * seconds
         if price < worth_it:
             return None
-        whole = self.whole.at(bounds).estimate(InMicroBatches(room))
+        fits = price < math.inf or next(self.fitting(bounds, Bytes(limit), gradients))[1]
+        whole = self.whole.at(bounds).estimate(InMicroBatches(room, is_last_resort=not fits))
         return limit if whole and whole.price < price - worth_it else None
+
+    def _least_in_micro_batches(self, bounds: Sizes, gradients: Gradients) -> int | None:
+        """Returns a budget that micro-batches can just meet, if it is well below any split's."""
+        leanest, _ = next(self.fitting(bounds, Least(), gradients))
+        goal = (1 - _WORTH_MICRO_BATCHES) * self._peak(leanest, bounds, gradients, MinSaved())
+        if leanest is None or self.whole.weight_bytes + gradients.carried > goal:
+            return None
+        least = self.whole.at(bounds).estimate(InMicroBatches(None, is_last_resort=True))
+        limit = int((1 + _WORTH_A_TRY) * least.peak) + gradients.carried if least else UNLIMITED
+        return limit if limit < goal else None
 
     def _has_samples(self, split: Split) -> bool:
         """Returns whether what passes between the pieces may be a batch of several samples."""

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -156,6 +157,25 @@ def test_once_logits_have_got_a_gradient_forward_no_longer_guesses():
         assert_same_gradients(ours, plain)
     assert peak_of(ours, step) <= 8 * ACTIVATION
     assert "redo" not in backend.graphs()
+
+
+def test_as_a_last_resort_there_is_no_room_for_a_wrong_guess():
+    model = Tagger(depth=1, returns_logits=True)
+    model.out = nn.Linear(16, 64)
+    inputs, logits = batch(), 4 * ACTIVATION
+    plain, ours, run, _ = twins(model, budget=(budget := 2 * logits + ACTIVATION // 4))
+
+    def step():
+        loss, _ = run(*inputs)
+        loss.backward()
+
+    assert peak_of(ours, step) <= budget
+    ours.zero_grad()
+    tangent = torch.randn(8, TOKENS, 64) / 10_000
+    torch.autograd.backward(plain(*inputs), [None, tangent])
+    with pytest.warns(remat.BudgetWarning, match="an output other than the loss"):
+        torch.autograd.backward(run(*inputs), [None, tangent])
+    assert_same_gradients(ours, plain)
 
 
 def test_a_contrastive_loss_stays_whole_and_its_encoders_are_sliced():

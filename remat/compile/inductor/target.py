@@ -23,7 +23,7 @@ from remat.device.memory import main_device
 from remat.device.model import model_of
 from remat.graph import nodes
 from remat.passes import offload
-from remat.passes.lower import gradient_copy_bytes
+from remat.passes.lower import UNCOUNTED_KEY, gradient_copy_bytes
 from remat.passes.target import TargetInfo
 from remat.passes.transfers import INCOMING_KEY
 from remat.plan.objective import Usage
@@ -42,7 +42,10 @@ def compile_plan(plan: Plan, graphs: Graphs, finish: Finish, peaks: range) -> Ex
         warnings.warn(_NO_CUDA_GRAPHS, stacklevel=1)
     audit_loop = plan.lowered.target.audit_loop
     for node in (node for gm in graphs for node in gm.graph.nodes if nodes.is_loop(node)):
-        node.meta[SCRATCH_KEY] = audit_loop and audit_loop(node, *node.args[2:4])
+        is_counted = not node.meta[UNCOUNTED_KEY]
+        node.meta[SCRATCH_KEY] = (
+            audit_loop(node, *node.args[2:4]) if audit_loop and is_counted else 0
+        )
     # A new key never hits AOTAutograd's cache, which would skip the audit. Only the record has it.
     passes, key = _Passes(plan, peaks), uuid.uuid4().hex
     front_end = functools.partial(inductor.front_end, compile_pass=passes.compile, cache_key=key)
