@@ -1,5 +1,6 @@
 """Estimates how long a kernel takes, from its arithmetic and the bytes that it moves."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -47,7 +48,8 @@ def _compute_seconds(node: fx.Node, rates: Rates) -> float:
     op = node.target
     if count := flops(node):
         operands = (t for each in (*node.all_input_nodes, node) for t in nodes.tensors(each))
-        return count / _flop_rates(node, rates).of(max(operands, key=_rank_as_operand).dtype)
+        rate = _flop_rates(node, rates).of(max(operands, key=_rank_as_operand).dtype)
+        return count / rate / _busy_share(node, rates)
     if bodies := nodes.subgraphs(node):
         inner = (n for body in bodies for n in body.nodes if isinstance(n.target, OpOverload))
         return sum(seconds([n], n.all_input_nodes, rates) for n in inner if not nodes.is_view(n))
@@ -57,6 +59,14 @@ def _compute_seconds(node: fx.Node, rates: Rates) -> float:
     is_unknown = is_custom and ops.name_of(op) not in ops.TABLE
     work = _WORK_OF_A_CUSTOM_OP if is_unknown else ops.info(op).work
     return work * _extent(node) / rates.elements
+
+
+def _busy_share(node: fx.Node, rates: Rates) -> float:
+    """Returns the share of the cores that work. A CPU's attention backward gives each whole heads."""
+    if not ops.name_of(node.target).endswith("attention_for_cpu_backward"):
+        return 1.0
+    heads = math.prod(map(aot.size_hint, nodes.tensors(node)[0].shape[:2]))
+    return heads / rates.cores / math.ceil(heads / rates.cores)
 
 
 def _rank_as_operand(tensor: torch.Tensor) -> int:

@@ -33,6 +33,7 @@ class Rates:
     fused_draws: float  # uniform ones, in generated code
     overlaps: bool  # whether a kernel computes while it waits for memory
     launch: float = 5e-6  # seconds for each kernel
+    cores: int = 1  # of a CPU
 
     def seconds(self, computing: float, nbytes: int) -> float:
         """Returns the time of a kernel that computes for so long and moves so many bytes."""
@@ -54,6 +55,7 @@ CPU = Rates(
     draws=1.7e8,
     fused_draws=6e8,
     overlaps=False,
+    cores=2,
 )
 
 
