@@ -26,6 +26,7 @@ from bench.workloads import WORKLOADS
 PER_MODEL = {
     "frontier": (frontier.run, ["neox", "qwen", "dinov2", "siglip"]),
     "eager": (eager.run, ["neox", "resnet"]),
+    "auto": (eager.budgets, ["neox", "resnet"]),
     "per-block": (per_block.run, ["neox"]),
     "checks": (checks.run, ["neox", "resnet"]),
     "offload": (offload.run, ["wide", "neox"]),

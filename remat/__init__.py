@@ -7,6 +7,7 @@ with versions.importing():
 
     from remat import huggingface, policies, testing
     from remat.api import explain, remat_backend, remat_partition_fn
+    from remat.auto.api import auto_checkpoint
     from remat.eager.checkpoint import checkpoint
     from remat.eager.state.registry import always_rewind, never_rewind
     from remat.eager.switches import (
@@ -51,6 +52,7 @@ __all__ = [
     "Report",
     "SelectiveCheckpointContext",
     "always_rewind",
+    "auto_checkpoint",
     "checkpoint",
     "checkpoint_name",
     "checkpoint_sequential",

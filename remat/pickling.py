@@ -24,6 +24,8 @@ _PLACES = {
     "compiled_forward": "remat.huggingface:_Forward",
     "watcher": "remat._torch.calls:Watcher",
     "replicate": "remat.huggingface:_replicate",
+    "eager_controller": "remat.pickling:_eager_controller",
+    "eager_forward": "remat.auto.blocks:unpickled_forward",
     "checkpointed_forward": "remat.strategies.config:_forward",
     **{name: f"remat:{name}" for name in ("CheckpointConfig", "CheckpointStrategy")},
     **{
@@ -80,6 +82,12 @@ def _backend(policy: Any, budget: Any, model: Any, options: dict[str, Any]) -> A
     offload = find("remat.passes.offload:OffloadConfig")(**options["offload"])
     chosen = find("remat.compile.options:Options")(**{**options, "offload": offload})
     return find("remat.backend:Backend")(policy, budget, model, chosen)
+
+
+def _eager_controller(budget: Any, policy: Any, folder: str | None) -> Any:
+    find = pkgutil.resolve_name
+    budget = find(f"remat.budget:{budget[0]}")(*budget[1:])
+    return find("remat.auto.controller:Controller")(budget, policy, folder)
 
 
 def _backend_of_format_1(policy: Any, budget: Any, compiler: str, model: Any, old: Any) -> Any:

@@ -17,7 +17,17 @@ LAYERS = [
     *("errors", "versions", "log", "pickling", "budget", "cache_files", "plan", "_torch", "ops"),
     *("device", "policy", "policies", "offload", "report", "eager", "strategies"),
     *("graph", "cost", "passes", "chunking", "capture", "splitting", "compile", "runtime"),
-    *("backend", "dry_run", "api", "registered", "entry_point", "huggingface", "testing", "cli"),
+    *(
+        "backend",
+        "dry_run",
+        "api",
+        "auto",
+        "registered",
+        "entry_point",
+        "huggingface",
+        "testing",
+        "cli",
+    ),
 ]
 
 

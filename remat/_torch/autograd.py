@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint as stock
 from torch._C._dynamo import eval_frame
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from remat._torch import OpOverload, inner_tensors, tree_leaves
 
@@ -37,6 +38,12 @@ _will_run = torch._C._will_engine_execute_node
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def push_mode_for_this_node(mode: Any) -> None:
+    """Turns on a dispatch mode from a node's pre-hook. The engine turns it off once the node has run."""
+    if mode not in _get_current_dispatch_mode_stack():
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def running_backward(thread: int) -> tuple[list[Any], list[torch.Tensor]]:

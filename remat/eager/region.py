@@ -203,6 +203,8 @@ class Region:
     @autograd.hidden_from_dynamo
     def _pack(self, tensor: torch.Tensor) -> Handle:
         self._check.add(tensor)
+        if local.on_save is not None:
+            local.on_save(tensor)
         answer = None if self._cache is None else self._cache.autograd_saved(tensor)
         self.tail.add(tensor, may_hold=answer is not CheckpointPolicy.MUST_RECOMPUTE)
         if self._cache is not None:

@@ -64,7 +64,7 @@ def all_equal(pairs: list[tuple[Sample, Sample]]) -> bool:
             return False
     with autograd.Unobserved():
         sides = (map(torch.cat, zip(*group, strict=True)) for group in tensors.values())
-        return all(torch.equal(*both) for both in sides)
+        return not any(torch.ne(*both).any() for both in sides)
 
 
 def agree(first: Sample, second: Sample) -> bool:

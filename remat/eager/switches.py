@@ -14,6 +14,8 @@ class _Local(threading.local):
     debug: bool | None = None
     early_stop: bool | None = None
     recomputing: bool = False
+    nests: Any = None  # the hooks of a region, in which `auto_checkpoint` makes one of each part
+    on_save: Any = None  # is told of each tensor that autograd saves in a region
     last_region: Any = None  # a weak reference
     selections: tuple[Any, ...] = ()  # of the selective regions now in forward, outermost first
 

@@ -21,7 +21,7 @@ from remat.budget import format_bytes
 from remat.offload import host, pinned
 from tests.backend.test_verify import budget_warnings
 from tests.backend.training import per_block
-from tests.cuda.support import MIB, on_gpu, peaks, rows, tokens, train
+from tests.cuda.support import MIB, Summed, mlp, on_gpu, peaks, rows, tokens, train
 from tests.cuda.values import GroupedAttention
 from tests.offload.steps import EVERYTHING, Deep
 from tests.support import Stack, both_compilers, needs_cuda
@@ -175,3 +175,11 @@ def test_the_users_record_is_not_reset_and_a_step_below_it_is_still_checked():
         model.zero_grad()
         assert ["held beside the graphs" in text for text in texts] == [True] * bool(width)
     assert torch.cuda.max_memory_allocated() == record
+
+
+def test_auto_checkpoint_keeps_to_its_budget():
+    model, x = on_gpu(lambda: Summed(*(mlp(2, 2048) for _ in range(8)))), rows(16384, 2048)
+    budget = peaks(model, lambda: model(x))[-1] * 6 // 10
+    remat.auto_checkpoint(model, budget)
+    found = peaks(model, lambda: model(x), steps=3)
+    assert 0.85 * budget < found[-1] <= max(found) <= budget

@@ -148,7 +148,7 @@ class Recorder(Mode):
         with autograd.Unobserved():
             for journal, reads in self.reads.items():
                 shared = ((now, journal.reads.get(key, now)) for key, now in reads.items())
-                if not all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in shared):
+                if any(now != then for now, then in shared):
                     return journal
         return None
 

@@ -1,0 +1,1 @@
+"""Keeps a model within a budget without the compiler, by choosing how to checkpoint each block."""
