@@ -33,6 +33,9 @@ keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 current_node = torch._C._current_autograd_node
 next_node_number = torch._C._autograd._get_sequence_nr
 exec_group = torch._C._get_graph_exec_group
+is_implicit_zero = (
+    torch.Tensor._is_zerotensor
+)  # as forward-mode autograd makes them, with no memory
 _will_run = torch._C._will_engine_execute_node
 
 
@@ -240,8 +243,8 @@ def detach(tensor: torch.Tensor, layout: Any = None) -> torch.Tensor:
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Returns whether a dense tensor's elements are stored. Forward-mode autograd's zeros are not."""
-    is_stored = torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+    """Returns whether a dense tensor's elements are stored."""
+    is_stored = torch._C._has_storage(tensor) and not is_implicit_zero(tensor)
     return is_stored and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
 
 

@@ -25,10 +25,11 @@ def take(tensor: torch.Tensor) -> Sample | None:
     dtype, count = tensor.dtype, tensor.numel()
     if dtype not in _COMPARED or not count or tensor.layout is not torch.strided or tensor.is_meta:
         return None
-    if not autograd.has_memory(tensor):  # FSDP frees a gathered weight's as its module returns
-        return None
     storage = tensor.untyped_storage()
     stored = storage.nbytes() // dtype.itemsize
+    # FSDP frees a gathered weight's memory as soon as its module returns.
+    if not stored or autograd.is_implicit_zero(tensor):
+        return None
     if count == stored:
         length, offset = min(count, _COUNT), 0
         step = max(count // _COUNT - 1, 1) | 1  # odd, so as not to stay in one column

@@ -219,6 +219,25 @@ def test_a_large_buffer_that_is_first_written_late_is_written_once():
     assert_same_as_plain(scenario)
 
 
+def test_an_activation_that_is_overwritten_by_no_op():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x.detach().numpy()[:] *= 2
+            ctx.mark_dirty(x)
+            return x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient
+
+    def scenario(ck):
+        model = mlp()
+        return [finish(model, ck(lambda x: model(Doubled.apply(x)), rows(LARGE) + 1)) for _ in "ab"]
+
+    assert_same_as_plain(scenario)
+
+
 def test_others_may_write_the_part_of_a_cache_that_a_region_does_not_read():
     def scenario(ck, at=100):
         model, cache = mlp(), torch.ones(LARGE, D)

@@ -78,7 +78,14 @@ class Tensors:
             self.inputs = [Watched("an input", tensor) for tensor in inputs]
             self._state = [Watched(n, t, is_fixed=id(t) in fixed) for n, t in reachable.tensors]
             large = [watched for watched in self._state if watched.is_large]
-            for watched in large if history.writes_unseen else ():
+            copied = [watched for watched in self.inputs if watched.is_large]
+            if history.writes_unseen:
+                copied += large
+            else:
+                # Compiled code may overwrite an activation. Its gradient will take as much as a copy.
+                is_unknown = not (history.is_learnt or history.changes_large)
+                copied = [watched for watched in copied if is_unknown and watched.requires_grad]
+            for watched in copied:
                 watched.copy = watched.ref().clone()  # type: ignore[union-attr]
         # A write through `.data` leaves no trace, so code that may make one is always watched.
         is_wary = history.changes_large or not history.is_learnt
@@ -108,8 +115,12 @@ class Tensors:
             for watched in (*self.inputs, *self._state):
                 watched.written |= watched.differs()
                 if watched.written and watched.is_large:
+                    is_seen = bool(watched.journal and watched.journal.writes)
                     self._history.changes_large = True
-                    self._history.writes_unseen |= bool(watched.journal) > watched.can_be_rewound
+                    self._history.writes_unseen |= watched.journal is not None and not is_seen
+                    watched.copy = (
+                        None if is_seen and not self._history.writes_unseen else watched.copy
+                    )
         for watched in self.inputs:
             watched.copy = watched.copy if watched.written else None
         for watched in self._state:
