@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -33,6 +33,7 @@ class BlockPlan:
     saves: frozenset[OpKey] = frozenset()
     room: int = 0  # that their results may take
     offloads: bool = False  # whether those leave the device
+    parts: frozenset[int] = frozenset()  # the calls of a plain block's children that are regions
     is_lean: bool = False  # so that it offloads its inputs if it may, and overrules preferences
 
 
@@ -43,7 +44,7 @@ WHOLE = BlockPlan(Way.REGION, is_lean=True)
 def plans_of(call: CallTimeline, link: Link | None) -> dict[BlockPlan, Usage]:
     """Returns each plan's figures. `link` is what tensors may be offloaded over."""
     answers = set(filter(None, call.call.answers.values()))
-    replay = _replay_seconds(call, frozenset()) + _SECONDS_PER_REGION
+    replay = _seconds(call, recomputed(call, WHOLE)) + _SECONDS_PER_REGION
     penalty = _PENALTY * replay * bool(answers - MUSTS)
     plans = {
         LEAN: replace(call.as_recorded(), price=2 * replay + penalty),
@@ -52,20 +53,48 @@ def plans_of(call: CallTimeline, link: Link | None) -> dict[BlockPlan, Usage]:
     python = _SECONDS_PER_REGION + _SECONDS_PER_OP * len(call.forward)
     for saves in _sets_to_save(call):
         kept = [s for tick in _ticks(call) if tick.key in saves for s in tick.makes]
-        room, price = sum(storage.size for storage in kept), _replay_seconds(call, saves) + python
-        plans[BlockPlan(Way.REGION, saves, room)] = replace(usage := call.saving(kept), price=price)
+        plan = BlockPlan(Way.REGION, saves, room=sum(storage.size for storage in kept))
+        price = _seconds(call, recomputed(call, plan)) + python
+        plans[plan] = replace(usage := call.saving(kept), price=price)
         if link and kept:
             moving = 2 * link.drag * sum(link.seconds(storage.size) for storage in kept)
             ahead = max(storage.size for storage in kept)
             sent = Usage(usage.forward, plans[WHOLE].saved, usage.backward + ahead, price + moving)
-            plans[BlockPlan(Way.REGION, saves, room, offloads=True)] = sent
+            plans[replace(plan, offloads=True)] = sent
     if answers <= {CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE}:
         plans[BlockPlan(Way.PLAIN)] = call.plain()
-    return plans
+    return plans if answers else plans | _with_regions(call)
 
 
-def recomputed(call: CallTimeline, saves: frozenset[OpKey]) -> list[int]:
-    """Returns the ticks whose ops a replay runs. Without a policy it runs all, needed or not."""
+def _with_regions(call: CallTimeline) -> dict[BlockPlan, Usage]:
+    """Returns plans that checkpoint more and more of a block's parts, the cheapest by the byte first."""
+    parts, whole = call.call.parts, call.plain().saved
+
+    def price(numbers: Iterable[int]) -> float:
+        plan = BlockPlan(Way.PLAIN, parts=frozenset(numbers))
+        return _seconds(call, recomputed(call, plan)) + _SECONDS_PER_REGION * len(plan.parts)
+
+    freed = {at: whole - call.with_regions([part]).saved for at, part in enumerate(parts)}
+    order = sorted((at for at in freed if freed[at] > 0), key=lambda at: price([at]) / freed[at])
+    sets = [*(order[: count + 1] for count in range(len(order))), *([at] for at in order)]
+    return {
+        BlockPlan(Way.PLAIN, parts=frozenset(numbers)): replace(
+            call.with_regions([parts[at] for at in numbers]), price=price(numbers)
+        )
+        for numbers in sets
+    }
+
+
+def recomputed(call: CallTimeline, plan: BlockPlan) -> list[int]:
+    """Returns the ticks whose ops run again. Without a policy a replay runs all, needed or not."""
+    saves = plan.saves
+    if plan.way is Way.PLAIN:
+        ranges = (call.call.parts[at].ticks for at in plan.parts)
+        ends = (
+            (each, max((at for at, _ in call.call.saved_at if at in each), default=0))
+            for each in ranges
+        )
+        return [at for each, end in ends for at in range(each.start, end)]
     ticks, answers = call.step.ticks, call.call.answers
     if not (saves or answers):
         return list(call.replayed)
@@ -79,8 +108,8 @@ def recomputed(call: CallTimeline, saves: frozenset[OpKey]) -> list[int]:
     return found
 
 
-def _replay_seconds(call: CallTimeline, saves: frozenset[OpKey]) -> float:
-    return sum(call.step.costs[at].seconds for at in recomputed(call, saves))
+def _seconds(call: CallTimeline, ticks: Iterable[int]) -> float:
+    return sum(call.step.costs[at].seconds for at in ticks)
 
 
 def _ticks(call: CallTimeline) -> list[Tick]:

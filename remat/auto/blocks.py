@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from remat import pickling
-from remat._torch import autograd
 from remat.eager.checkpoint import checkpoint
 from remat.eager.switches import local
 from remat.policy.fqn import call_with
@@ -39,15 +38,17 @@ class Forward:
         return inspect.signature(self._inner)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_compiled = torch.compiler.is_dynamo_compiling()
-        if torch.is_grad_enabled() and not is_compiled and self.path is not None:
+        if not torch.is_grad_enabled():
+            return self._inner(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
             if self.path:
-                return self.controller.call_block(self.module, self.path, self._inner, args, kwargs)
-            return self.controller.call_model(self.module, self._inner, args, kwargs)
-        # Inside a checkpoint of the model's own, a part has to run as it will in that one's replay.
-        if self.path if is_compiled else local.nests and local.nests == autograd.active_hooks():
-            return checkpoint(call_with, self._inner, args, kwargs)
-        return self._inner(*args, **kwargs)
+                return checkpoint(call_with, self._inner, args, kwargs)
+            return self._inner(*args, **kwargs)
+        if self.path is None:
+            return (local.run_part or call_with)(self._inner, args, kwargs)
+        if self.path:
+            return self.controller.call_block(self.module, self.path, self._inner, args, kwargs)
+        return self.controller.call_model(self.module, self._inner, args, kwargs)
 
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:

@@ -57,12 +57,12 @@ def at_peak(trace: Trace, usages: Sequence[Usage]) -> list[Holding]:
 
 
 def _added_seconds(call: CallTimeline, plan: BlockPlan) -> float:
-    times = {Way.PLAIN: 0, Way.REGION: 1, Way.NESTED: 2}[plan.way]
-    return times * sum(call.step.costs[at].seconds for at in recomputed(call, plan.saves))
+    times = 1 + (plan.way is Way.NESTED)
+    return times * sum(call.step.costs[at].seconds for at in recomputed(call, plan))
 
 
 def _tensors(call: CallTimeline, plan: BlockPlan) -> Iterator[TensorReport]:
-    again = set() if plan.way is Way.PLAIN else set(recomputed(call, plan.saves))
+    again = set(recomputed(call, plan))
     for at in call.forward:
         tick = call.step.ticks[at]
         if tick.key is None or not tick.makes:

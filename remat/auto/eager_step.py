@@ -93,7 +93,7 @@ class EagerStep:
             recorded = self.recorder.begin_block(path, tree_leaves((args, kwargs)))
             recorded.answers = planned.answers if planned else {}
         try:
-            outputs = run_block(call, plan, planned, folder)
+            outputs = run_block(call, plan, planned, folder, self.recorder)
         finally:
             nodes = range(first, autograd.next_node_number())
             if self.recorder:

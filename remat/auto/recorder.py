@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,6 +52,13 @@ class Tick:
     source: str = ""
 
 
+class Part(NamedTuple):
+    """One call of a block's child."""
+
+    ticks: range
+    inputs: list[Storage]
+
+
 @dataclass(eq=False)
 class BlockCall:
     """One call of a block."""
@@ -58,9 +66,9 @@ class BlockCall:
     path: str
     inputs: list[Storage]
     nodes: range = range(0)  # the numbers of the autograd nodes that it made
-    saves: dict[Storage, int] = field(
-        default_factory=dict
-    )  # until the node with this number has run
+    parts: list[Part] = field(default_factory=list)
+    saves: dict[Storage, int] = field(default_factory=dict)  # each until the node with this number
+    saved_at: list[tuple[int, Storage]] = field(default_factory=list)  # before which tick
     last_save: int = 0  # the first tick that a replay does not need
     answers: dict[OpKey, Answer] = field(default_factory=dict)  # of the user's policy
     reads_data: bool = False  # so that its sizes or its branches may change from step to step
@@ -115,11 +123,21 @@ class Recorder(Mode):
         self.calls[-1].nodes = nodes
         self._begin(None, is_backward=False)
 
+    @contextlib.contextmanager
+    def part(self, inputs: Iterable[object]) -> Iterator[None]:
+        """Runs around a child of the present block. A tick at each end keeps its saves apart."""
+        start, found = len(self.ticks), self.find(inputs)
+        self.ticks.append(Tick())
+        yield
+        self.ticks.append(Tick())
+        self.calls[-1].parts.append(Part(range(start + 1, len(self.ticks)), found))
+
     def note_saved(self, tensor: torch.Tensor) -> None:
         """Notes that autograd wants a tensor, which a region has dropped."""
         if (call := self.stretches[-1].call) and not self.stretches[-1].is_backward:
             call.last_save = len(self.ticks)
             for storage in self.find([tensor]):
+                call.saved_at.append((len(self.ticks), storage))
                 call.saves.setdefault(storage, autograd.next_node_number() - 1)
 
     def begin_node(self, node: Any, gradients: Iterable[object]) -> None:

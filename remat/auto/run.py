@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from remat._torch import autograd
+from remat._torch import autograd, tree_leaves
 from remat.auto.block_plans import BlockPlan, Way
-from remat.auto.recorder import OpKey
+from remat.auto.recorder import OpKey, Recorder
 from remat.eager.cache import only
 from remat.eager.checkpoint import checkpoint
-from remat.eager.switches import setting
+from remat.eager.switches import local, setting
 from remat.policy.answers import MUSTS, Answer, CheckpointPolicy, Policy, ask
 from remat.policy.fqn import call_with
 
@@ -59,10 +61,18 @@ class Call(NamedTuple):
     kwargs: Any
 
 
-def run_block(call: Call, plan: BlockPlan, policy: Planned | None, folder: str | None) -> Any:
+def run_block(
+    call: Call,
+    plan: BlockPlan,
+    policy: Planned | None,
+    folder: str | None,
+    recorder: Recorder | None = None,
+) -> Any:
     if plan.way is Way.PLAIN:
-        return call.forward(*call.args, **call.kwargs)
-    function = functools.partial(_run, call.module, call.forward, plan.way is Way.NESTED)
+        with setting("run_part", _Parts(plan.parts) if plan.parts else None):
+            return call.forward(*call.args, **call.kwargs)
+    nests = functools.partial(_Parts, None, recorder) if plan.way is Way.NESTED else _no_parts
+    function = functools.partial(_run, call.module, call.forward, nests)
     may_offload = plan.is_lean or plan.offloads or (policy and policy.has_the_users)
     folder = folder if may_offload else None
     return checkpoint(
@@ -71,8 +81,35 @@ def run_block(call: Call, plan: BlockPlan, policy: Planned | None, folder: str |
 
 
 def _run(
-    owner: nn.Module, forward: Callable[..., Any], nests: bool, /, *args: Any, **kwargs: Any
+    owner: nn.Module, forward: Callable[..., Any], parts: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Runs a block. Its region takes the `owner` for the root of modules' paths."""
-    with setting("nests", autograd.active_hooks() if nests else None):
+    with setting("run_part", parts()):
         return forward(*args, **kwargs)
+
+
+def _no_parts() -> None:
+    return None
+
+
+class _Parts:
+    """Runs the children of one call of a block, and checkpoints the `chosen` calls of them, or all."""
+
+    def __init__(self, chosen: frozenset[int] | None, recorder: Recorder | None = None) -> None:
+        self._chosen, self._numbers, self._hooks = (
+            chosen,
+            itertools.count(),
+            autograd.active_hooks(),
+        )
+        self._recorder = None if local.recomputing or autograd.backward_id() != -1 else recorder
+
+    def __call__(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # Inside a checkpoint of the model's own, a part has to run as it will in that one's replay.
+        if self._hooks != autograd.active_hooks():
+            return forward(*args, **kwargs)
+        if self._chosen is not None and next(self._numbers) not in self._chosen:
+            with setting("run_part", None):
+                return forward(*args, **kwargs)
+        recording = self._recorder and self._recorder.part(tree_leaves((args, kwargs)))
+        with recording or contextlib.nullcontext():
+            return checkpoint(call_with, forward, args, kwargs)

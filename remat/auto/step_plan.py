@@ -74,7 +74,7 @@ class StepPlan:
 
     @property
     def costs_time(self) -> bool:
-        return any(plan.way is not Way.PLAIN for plan in self.plans.values())
+        return any(plan.way is not Way.PLAIN or plan.parts for plan in self.plans.values())
 
     def suits(self, step: Seen) -> bool:
         own = self.seen

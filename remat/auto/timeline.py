@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from itertools import accumulate
 
 from remat.auto.kernels import Cost, Kernel
-from remat.auto.recorder import BlockCall, Recorder, Storage
+from remat.auto.recorder import BlockCall, Part, Recorder, Storage
 from remat.plan.allocate import Moment, Span, Trace
 from remat.plan.objective import UNLIMITED, Usage
 
@@ -103,6 +103,13 @@ class CallTimeline:
             max(self._in_replay(each, kept), self._after_replay(each)) for each in self._backwards
         )
         return self._usage(kept, max(peaks, default=0))
+
+    def with_regions(self, parts: Collection[Part]) -> Usage:
+        """Returns the figures with a checkpoint on each of these parts, and none on the block."""
+        saved = (s for at, s in self.call.saved_at if not any(at in part.ticks for part in parts))
+        kept = {*saved, *(storage for part in parts for storage in part.inputs)}
+        replay = max(self.step.peak_in(part.ticks) for part in parts)
+        return self._usage(kept.intersection(self._made), self.plain().backward + replay)
 
     def is_held_anyway(self, storage: Storage) -> bool:
         return storage.died > self._turn

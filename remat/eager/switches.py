@@ -14,7 +14,7 @@ class _Local(threading.local):
     debug: bool | None = None
     early_stop: bool | None = None
     recomputing: bool = False
-    nests: Any = None  # the hooks of a region, in which `auto_checkpoint` makes one of each part
+    run_part: Any = None  # what `auto_checkpoint` runs the children of the present block with
     on_save: Any = None  # is told of each tensor that autograd saves in a region
     last_region: Any = None  # a weak reference
     selections: tuple[Any, ...] = ()  # of the selective regions now in forward, outermost first

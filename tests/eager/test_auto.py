@@ -13,7 +13,7 @@ from torch import nn
 
 import remat
 from remat import policies
-from tests.support import MUST_RECOMPUTE, always, aten, peak_bytes, runs_in_backward
+from tests.support import MUST_RECOMPUTE, Stack, always, aten, peak_bytes, runs_in_backward
 
 pytestmark = pytest.mark.filterwarnings("error::remat.BudgetWarning")
 
@@ -105,7 +105,26 @@ def test_a_step_is_right_and_uses_its_budget(block, share):
     budget = int(share * peak_of(copy.deepcopy(plain), x))
     handle = remat.auto_checkpoint(ours := copy.deepcopy(plain), budget)
     assert_same_steps(plain, ours, x)
-    assert 0.85 * budget <= peak_of(ours, x) <= handle.report().peak_bytes <= budget
+    used = (
+        0.85 if block is Block else 0.8
+    )  # a plain block is taken to hold its input, and these do not
+    assert used * budget <= peak_of(ours, x) <= handle.report().peak_bytes <= budget
+
+
+def test_where_python_is_dear_the_parts_of_a_block_are_checkpointed(monkeypatch):
+    monkeypatch.setattr("remat.auto.block_plans._SECONDS_PER_OP", 1)
+    plain, x = Model(depth=2), batch()
+    budget = int(0.9 * peak_of(copy.deepcopy(plain), x))
+    remat.auto_checkpoint(ours := copy.deepcopy(plain), budget)
+    assert_same_steps(plain, ours, x)
+    assert 0.85 * budget < peak_of(ours, x) <= budget
+    assert reruns_of_gelu(ours, x) == 1
+
+
+def test_under_torch_compile_every_block_is_checkpointed():
+    remat.auto_checkpoint(model := Stack(depth=2), "1GiB")
+    loss = torch.compile(model, backend="eager", fullgraph=True)(batch())
+    assert runs_in_backward(loss, aten.gelu.default) == 2
 
 
 def test_the_first_step_goes_below_a_checkpoint_on_every_block():

@@ -45,10 +45,11 @@ class Watched:
         """Returns whether the tensor has changed. BatchNorm and `.data` write with no new version."""
         tensor = self.ref()
         changed = tensor is not None and autograd.version(tensor) != self.version
+        changed |= bool(self.journal and self.journal.writes)
         if tensor is None or self.copy is None or changed:
-            return changed or bool(self.journal and self.journal.writes)
-        if self.is_small and not tensor.is_cpu:  # comparing would stall the accelerator
-            return not tensor.requires_grad
+            return changed
+        if not tensor.is_cpu:  # comparing would stall the accelerator
+            return self.is_small and not tensor.requires_grad
         return not torch.equal(tensor, self.copy)
 
     @property
