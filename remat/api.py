@@ -50,7 +50,7 @@ def remat_backend(
     """
     options = _options(compiler, slicing, offload_dir, measure_costs, cpu_offload)
     if model is not None:
-        _check_model(model)
+        check_model(model)
     from remat.backend import Backend
 
     return Backend(as_policy(policy), parse_budget(budget), model, options)
@@ -82,7 +82,7 @@ def explain(
     """
     options = _options(compiler, slicing, offload_dir, measure_costs=False, cpu_offload=False)
     model = getattr(model, "_orig_mod", model)
-    _check_model(model)
+    check_model(model)
     from remat import dry_run
     from remat.runtime.optimizers import STATES_PER_WEIGHT
 
@@ -131,7 +131,7 @@ def _options(
     return Options(compiler, slicing, measure_costs, offload)
 
 
-def _check_model(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
 

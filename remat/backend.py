@@ -89,7 +89,7 @@ class Backend:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only the arguments, so a copy has compiled nothing."""
-        budget = self._budget and (type(self._budget).__name__, *vars(self._budget).values())
+        budget = pickling.plain_budget(self._budget)
         return pickling.reduced("backend", self._policy, budget, self._model, asdict(self.options))
 
     def coverage_for(self, options: object) -> Coverage:

@@ -60,6 +60,15 @@ def load(version: int, name: str, *arguments: Any) -> Any:
     return pkgutil.resolve_name(_PLACES[name])(*arguments)
 
 
+def plain_budget(budget: Any) -> Any:
+    """Returns a budget as it is pickled: the name of its kind, and its numbers."""
+    return budget and (type(budget).__name__, *vars(budget).values())
+
+
+def _budget(plain: Any) -> Any:
+    return plain and pkgutil.resolve_name(f"remat.budget:{plain[0]}")(*plain[1:])
+
+
 def pickled_as(name: str) -> Callable[[F], F]:
     """Gives a private function a stable name."""
 
@@ -78,22 +87,20 @@ def __getattr__(name: str) -> Any:
 
 def _backend(policy: Any, budget: Any, model: Any, options: dict[str, Any]) -> Any:
     find = pkgutil.resolve_name
-    budget = budget and find(f"remat.budget:{budget[0]}")(*budget[1:])
     offload = find("remat.passes.offload:OffloadConfig")(**options["offload"])
     chosen = find("remat.compile.options:Options")(**{**options, "offload": offload})
-    return find("remat.backend:Backend")(policy, budget, model, chosen)
+    return find("remat.backend:Backend")(policy, _budget(budget), model, chosen)
 
 
 def _eager_controller(budget: Any, policy: Any, folder: str | None) -> Any:
-    find = pkgutil.resolve_name
-    budget = find(f"remat.budget:{budget[0]}")(*budget[1:])
-    return find("remat.auto.controller:Controller")(budget, policy, folder)
+    return pkgutil.resolve_name("remat.auto.controller:Controller")(_budget(budget), policy, folder)
 
 
 def _backend_of_format_1(policy: Any, budget: Any, compiler: str, model: Any, old: Any) -> Any:
     options = {"compiler": compiler, "slicing": old.slicing, "measure_costs": old.measure_costs}
-    budget = budget and (type(budget).__name__, *vars(budget).values())
-    return _backend(policy, budget, model, {**options, "offload": vars(old.allowance)})
+    return _backend(
+        policy, plain_budget(budget), model, {**options, "offload": vars(old.allowance)}
+    )
 
 
 def _moved(module: str, others: dict[str, str], name: str) -> Any:

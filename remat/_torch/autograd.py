@@ -33,9 +33,7 @@ keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 current_node = torch._C._current_autograd_node
 next_node_number = torch._C._autograd._get_sequence_nr
 exec_group = torch._C._get_graph_exec_group
-is_implicit_zero = (
-    torch.Tensor._is_zerotensor
-)  # as forward-mode autograd makes them, with no memory
+is_implicit_zero = torch.Tensor._is_zerotensor  # forward-mode autograd's, with no memory
 _will_run = torch._C._will_engine_execute_node
 
 

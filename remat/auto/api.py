@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from remat.api import check_model
 from remat.auto.blocks import Forward, wrap
 from remat.budget import parse_budget
 from remat.offload.files import checked_folder
@@ -57,8 +58,7 @@ def auto_checkpoint(
         blocks: The modules to plan for. By default they are found.
     """
     check_torch()
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    check_model(model)
     if (parsed := parse_budget(budget)) is None:
         raise ValueError('auto_checkpoint needs a budget, such as "6GiB", 0.4, "min" or "fit"')
     from remat.auto.controller import Controller

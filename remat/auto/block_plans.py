@@ -44,7 +44,7 @@ WHOLE = BlockPlan(Way.REGION, is_lean=True)
 def plans_of(call: CallTimeline, link: Link | None) -> dict[BlockPlan, Usage]:
     """Returns each plan's figures. `link` is what tensors may be offloaded over."""
     answers = set(filter(None, call.call.answers.values()))
-    replay = _seconds(call, recomputed(call, WHOLE)) + _SECONDS_PER_REGION
+    replay = call.seconds_of(recomputed(call, WHOLE)) + _SECONDS_PER_REGION
     penalty = _PENALTY * replay * bool(answers - MUSTS)
     plans = {
         LEAN: replace(call.as_recorded(), price=2 * replay + penalty),
@@ -54,7 +54,7 @@ def plans_of(call: CallTimeline, link: Link | None) -> dict[BlockPlan, Usage]:
     for saves in _sets_to_save(call):
         kept = [s for tick in _ticks(call) if tick.key in saves for s in tick.makes]
         plan = BlockPlan(Way.REGION, saves, room=sum(storage.size for storage in kept))
-        price = _seconds(call, recomputed(call, plan)) + python
+        price = call.seconds_of(recomputed(call, plan)) + python
         plans[plan] = replace(usage := call.saving(kept), price=price)
         if link and kept:
             moving = 2 * link.drag * sum(link.seconds(storage.size) for storage in kept)
@@ -72,7 +72,7 @@ def _with_regions(call: CallTimeline) -> dict[BlockPlan, Usage]:
 
     def price(numbers: Iterable[int]) -> float:
         plan = BlockPlan(Way.PLAIN, parts=frozenset(numbers))
-        return _seconds(call, recomputed(call, plan)) + _SECONDS_PER_REGION * len(plan.parts)
+        return call.seconds_of(recomputed(call, plan)) + _SECONDS_PER_REGION * len(plan.parts)
 
     freed = {at: whole - call.with_regions([part]).saved for at, part in enumerate(parts)}
     order = sorted((at for at in freed if freed[at] > 0), key=lambda at: price([at]) / freed[at])
@@ -106,10 +106,6 @@ def recomputed(call: CallTimeline, plan: BlockPlan) -> list[int]:
             needed.update(tick.reads)
             found.append(at)
     return found
-
-
-def _seconds(call: CallTimeline, ticks: Iterable[int]) -> float:
-    return sum(call.step.costs[at].seconds for at in ticks)
 
 
 def _ticks(call: CallTimeline) -> list[Tick]:

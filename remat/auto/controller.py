@@ -57,7 +57,7 @@ class Controller:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only the arguments, so a copy has recorded nothing."""
-        budget = type(self._budget).__name__, *vars(self._budget).values()
+        budget = pickling.plain_budget(self._budget)
         return pickling.reduced("eager_controller", budget, self._policy, self._folder)
 
     def call_model(

@@ -58,7 +58,7 @@ def at_peak(trace: Trace, usages: Sequence[Usage]) -> list[Holding]:
 
 def _added_seconds(call: CallTimeline, plan: BlockPlan) -> float:
     times = 1 + (plan.way is Way.NESTED)
-    return times * sum(call.step.costs[at].seconds for at in recomputed(call, plan))
+    return times * call.seconds_of(recomputed(call, plan))
 
 
 def _tensors(call: CallTimeline, plan: BlockPlan) -> Iterator[TensorReport]:

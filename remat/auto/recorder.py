@@ -97,12 +97,13 @@ class Recorder(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = {id(s): s for s in self._memory(tensors_in(args, kwargs))}
+        operands = tensors_in(args, kwargs)
+        given = {id(s): s for s in self._memory(operands)}
         result = func(*args, **kwargs)
         if func not in SAC_IGNORED_OPS and not is_view_op(func):
             made = (s for s in self._memory(tree_leaves(result)) if id(s) not in given)
             tick = Tick(Kernel.of(func, args, kwargs, result), (func, self._counts[func]))
-            tick.reads = self.find(tensors_in(args, kwargs))
+            tick.reads = self.find(operands)
             tick.writes = self.find(autograd.written_by(func, args, kwargs))
             tick.makes = [self._add(storage, len(self.ticks)) for storage in made]
             tick.node, tick.is_replayed = self._node, local.recomputing

@@ -13,7 +13,7 @@ from remat.auto.describe import at_peak, report_of
 from remat.auto.recorder import Recorder
 from remat.auto.timeline import Timeline
 from remat.budget import Bytes, Least, Share
-from remat.passes.offload import DRIVE, FILES_ON_CPU
+from remat.passes.offload import link_to_files
 from remat.plan.allocate import Allocation
 from remat.plan.objective import Usage
 from remat.report.records import Holding
@@ -87,7 +87,7 @@ def plan_step(
 ) -> StepPlan:
     """Returns the fastest plan within the budget, or the leanest if none is."""
     timeline, keys = Timeline(recording), list(seen.blocks)
-    link = (DRIVE if recording.model.is_gpu else FILES_ON_CPU) if offloads else None
+    link = link_to_files(recording.model) if offloads else None
     options = [plans_of(call, link) for call in timeline.calls]
     trace = timeline.trace().reserving(reserve)
     leans = [min((LEAN, WHOLE), key=lambda plan: each[plan].peak) for each in options]

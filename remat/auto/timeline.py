@@ -94,15 +94,12 @@ class CallTimeline:
 
     def plain(self) -> Usage:
         """Returns the figures with no checkpoint."""
-        backward = max(map(self._after_replay, self._backwards), default=0)
-        return self._usage(self.wanted, backward)
+        return self._usage(self.wanted, self._plain_backward)
 
     def saving(self, kept: Collection[Storage]) -> Usage:
         """Returns the figures for a region that keeps these storages for its replay."""
-        peaks = (
-            max(self._in_replay(each, kept), self._after_replay(each)) for each in self._backwards
-        )
-        return self._usage(kept, max(peaks, default=0))
+        replays = (self._in_replay(each, kept) for each in self._backwards)
+        return self._usage(kept, max([self._plain_backward, *replays]))
 
     def with_regions(self, parts: Collection[Part]) -> Usage:
         """Returns the figures with a checkpoint on each of these parts, and none on the block."""
@@ -113,6 +110,13 @@ class CallTimeline:
 
     def is_held_anyway(self, storage: Storage) -> bool:
         return storage.died > self._turn
+
+    def seconds_of(self, ticks: Iterable[int]) -> float:
+        return sum(self.step.costs[at].seconds for at in ticks)
+
+    @functools.cached_property
+    def _plain_backward(self) -> int:
+        return max(map(self._after_replay, self._backwards), default=0)
 
     def _usage(self, kept: Collection[Storage], backward: int) -> Usage:
         held = held_at(self._made, self.forward, kept)

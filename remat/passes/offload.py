@@ -27,7 +27,11 @@ HANDLE_BYTES = 2  # for each tensor, at once
 PINNED = Link(bandwidth=2e10, latency=2e-5, drag=0.05)  # PCIe 4, from data sheets
 DRIVE = Link(bandwidth=2e9, latency=2e-4, drag=0.1)  # NVMe, likewise
 # Copying to the page cache takes a core from the step, so on the CPU nothing hides it.
-FILES_ON_CPU = Link(bandwidth=2e9, latency=2e-4, drag=1.0)
+_FILES_ON_CPU = Link(bandwidth=2e9, latency=2e-4, drag=1.0)
+
+
+def link_to_files(model: DeviceModel) -> Link:
+    return DRIVE if model.is_gpu else _FILES_ON_CPU
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class OffloadConfig:
             annotation.folder for annotation in joint.annotations.values()
         ):
             return PINNED
-        return DRIVE if model.is_gpu else FILES_ON_CPU
+        return link_to_files(model)
 
     def ban(self, joint: JointGraph, op: fx.Node, results: Sequence[fx.Node]) -> Ban:
         """Returns how firmly offloading an op's results is ruled out."""

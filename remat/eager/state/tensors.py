@@ -45,7 +45,7 @@ class Watched:
         """Returns whether the tensor has changed. BatchNorm and `.data` write with no new version."""
         tensor = self.ref()
         changed = tensor is not None and autograd.version(tensor) != self.version
-        changed |= bool(self.journal and self.journal.writes)
+        changed |= self.has_seen_writes
         if tensor is None or self.copy is None or changed:
             return changed
         if not tensor.is_cpu:  # comparing would stall the accelerator
@@ -53,8 +53,13 @@ class Watched:
         return not torch.equal(tensor, self.copy)
 
     @property
+    def has_seen_writes(self) -> bool:
+        """Returns whether its journal has writes that the region made."""
+        return bool(self.journal and self.journal.writes)
+
+    @property
     def can_be_rewound(self) -> bool:
-        return self.copy is not None or bool(self.journal and self.journal.writes)
+        return self.copy is not None or self.has_seen_writes
 
     def stand_in(self, *, as_it_is_now: bool = False) -> torch.Tensor:
         """Returns a tensor that the replay may write to in place of this one. It is no leaf."""
@@ -116,7 +121,7 @@ class Tensors:
             for watched in (*self.inputs, *self._state):
                 watched.written |= watched.differs()
                 if watched.written and watched.is_large:
-                    is_seen = bool(watched.journal and watched.journal.writes)
+                    is_seen = watched.has_seen_writes
                     self._history.changes_large = True
                     self._history.writes_unseen |= watched.journal is not None and not is_seen
                     watched.copy = (
