@@ -57,7 +57,9 @@ def test_a_batch_that_cannot_double_still_gets_some_headroom():
 
 
 @both_compilers
-def test_larger_sizes_reuse_the_code_of_an_equal_schedule(compiler):
+def test_larger_sizes_reuse_the_code_of_an_equal_schedule(compiler, tmp_path, monkeypatch):
+    # Code out of Inductor's cache comes with its audit at one size, and cannot be audited at another.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     training = Training(Stack(2), budget=4 * BUDGET, compiler=compiler)
     for count in (300, 400):  # with fewer, Inductor guards its sum on being short
         training.step(rows(count))
