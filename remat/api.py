@@ -14,6 +14,7 @@ from remat.device.memory import main_device
 from remat.offload.files import checked_folder
 from remat.policy.answers import PolicyLike, as_policy
 from remat.report.report import Report
+from remat.strategies.arguments import check_model
 from remat.versions import check_torch
 
 if TYPE_CHECKING:
@@ -129,11 +130,6 @@ def _options(
     folder = checked_folder(offload_dir)
     offload = OffloadConfig(folder, unasked=cpu_offload or bool(folder))
     return Options(compiler, slicing, measure_costs, offload)
-
-
-def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
 
 
 def _target_device(model: nn.Module, device: torch.device | str | None) -> torch.device:

@@ -14,6 +14,7 @@ from remat import pickling
 from remat._torch import aot, dynamo, is_plain_fake, settings
 from remat._torch.calls import watch_compiled_calls
 from remat._torch.snapshot import CompileSnapshot
+from remat.auto.given_up import GivenUp
 from remat.budget import Budget, Bytes, Least
 from remat.capture.annotate import Annotator
 from remat.capture.remap import FqnRemap, FqnRemaps
@@ -64,6 +65,11 @@ class Backend:
         self._unbudgeted = Unbudgeted()
         self._coverage = Coverage(has_budget=budget is not None)
         self._declared_steps = 0  # that are open
+        self._given_up: GivenUp | None = None
+        if model is not None and budget is not None:
+            folder = options.offload.folder
+            self._given_up = GivenUp(model, policy, folder, self._coverage, self._controller_for)
+            self._coverage.around_call = self._given_up.planned
         watch_compiled_calls()
 
     def __call__(
@@ -113,14 +119,16 @@ class Backend:
 
     def report(self) -> Report:
         """Describes the plans for a step like the latest or, with no budget, of every graph so far."""
-        eager = (EagerReport(*fallback) for fallback in self._coverage.fallbacks.collect())
+        planned = self._given_up.sources if self._given_up else ()
+        fallbacks = (EagerReport(*each) for each in self._coverage.fallbacks.collect())
+        eager = (each for each in fallbacks if each.source not in planned)
         calls, step = self._plans()
         graphs = (_placed(*call, count) for call, count in Counter(calls).items())
         return Report(tuple(graphs), step, tuple(eager))
 
     def graphs(self) -> str:
         """Lists the forward and backward graphs of the plans that `report` describes."""
-        texts = list(dict.fromkeys(plan.listing for plan, _ in self._plans()[0]))
+        texts = list(dict.fromkeys(plan.listing for plan, _ in self._plans()[0] if plan.listing))
         numbered = (f"# graph {number}\n{text}" for number, text in enumerate(texts, 1))
         return "\n".join(numbered if len(texts) > 1 else texts)
 
@@ -207,23 +215,28 @@ class Backend:
         self, graph: Layouts, inputs: Sequence[Any], gradients: Gradients
     ) -> None:
         """Compiles what a new graph's first call is likely to need, while Dynamo watches."""
-        device = graph.whole.device
         if self._budget is None:
             self._unbudgeted.code_for(graph, FqnRemap(), inputs)
             return
+        controller = self._controller_for(graph.whole.device, inputs)
+        plan_cache, graph = controller.next_call(graph, inputs)
+        if plan_cache.is_whole_step(graph, gradients) and (
+            step_plan := plan_first_step(graph, controller.budget, gradients.carried)
+        ):
+            plan_cache.keep(step_plan, graph.whole.shapes.traced)
+        else:
+            plan_cache.compile_lean(graph, inputs, lambda: dynamo.times_attached(self) <= 1)
+
+    def _controller_for(self, device: torch.device, inputs: Sequence[Any]) -> StepController:
+        """Returns the controller, which is made for the first call that has a backward."""
         if self._controller is None:
+            assert self._budget is not None
             weights = (value for value in inputs if isinstance(value, nn.Parameter))
             budget = BudgetResolver(self._budget, device, weights)
             self._controller = StepController(budget, device, self._coverage)
             if self._declared_steps:
                 self._controller.begin_declared_step()
-        plan_cache, graph = self._controller.next_call(graph, inputs)
-        if plan_cache.is_whole_step(graph, gradients) and (
-            step_plan := plan_first_step(graph, self._controller.budget, gradients.carried)
-        ):
-            plan_cache.keep(step_plan, graph.whole.shapes.traced)
-        else:
-            plan_cache.compile_lean(graph, inputs, lambda: dynamo.times_attached(self) <= 1)
+        return self._controller
 
     def _dispatcher(
         self, traced: Layouts, annotator: Annotator, inputs: Sequence[Any]

@@ -17,17 +17,8 @@ LAYERS = [
     *("errors", "versions", "log", "pickling", "budget", "cache_files", "plan", "_torch", "ops"),
     *("device", "policy", "policies", "offload", "report", "eager", "strategies"),
     *("graph", "cost", "passes", "chunking", "capture", "splitting", "compile", "runtime"),
-    *(
-        "backend",
-        "dry_run",
-        "api",
-        "auto",
-        "registered",
-        "entry_point",
-        "huggingface",
-        "testing",
-        "cli",
-    ),
+    *("auto", "backend", "dry_run", "api", "registered", "entry_point", "huggingface", "testing"),
+    "cli",
 ]
 
 
@@ -61,7 +52,7 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert parts_imported_by(layer) <= set(LAYERS[: LAYERS.index(layer) + 1])
 
 
-@pytest.mark.parametrize("layer", LAYERS[LAYERS.index("graph") : LAYERS.index("api")])
+@pytest.mark.parametrize("layer", LAYERS[LAYERS.index("graph") : LAYERS.index("auto")])
 def test_the_compiled_path_does_not_use_the_eager_one(layer):
     assert not parts_imported_by(layer) & {"eager", "strategies"}
 

@@ -1,5 +1,7 @@
 """Finds the functions that Dynamo has given up on, and keeps other backends from being the reason."""
 
+import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -7,7 +9,8 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch._dynamo import convert_frame, utils
+from torch._dynamo import callback_handler, convert_frame, utils
+from torch._dynamo.eval_frame import OptimizedModule
 
 from remat._torch.autograd import describe_graph_break
 
@@ -48,6 +51,47 @@ class Fallbacks:
         return list(dict.fromkeys(map(describe_graph_break, new)))
 
 
+def source_of(code: CodeType) -> str:
+    return f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def is_skipped(code: CodeType) -> bool:
+    """Returns whether Dynamo has set out to compile a function, for any backend, and never has."""
+    return code in convert_frame.input_codes and not _cache_entries(code)
+
+
+def is_disabled(module: torch.nn.Module) -> bool:
+    """Returns whether `torch.compiler.disable` is on a module, on its class or on its `forward`."""
+    return any(map(_is_disabled, (module.forward, type(module).__call__, type(module)._call_impl)))
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Returns whether a module has a `torch.compile` of its own."""
+    is_wrapper = isinstance(module, OptimizedModule) and not _is_disabled(module.forward)
+    return is_wrapper or module._compiled_call_impl is not None
+
+
+def _is_disabled(function: object) -> bool:
+    is_recursive = getattr(function, "_torchdynamo_disable_recursive", True)
+    return is_recursive and getattr(function, "_torchdynamo_disable", False)
+
+
+@contextlib.contextmanager
+def telling_of_failures(tell: Callable[[], None]) -> Iterator[None]:
+    """Calls `tell` whenever Dynamo has failed on a function, just before that runs eagerly."""
+
+    def at_end_of_compile(_: object) -> None:
+        if sys.exc_info()[1] is not None:
+            tell()
+
+    callback_handler.register_end_callback(at_end_of_compile)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # a reset has removed it
+            callback_handler.remove_end_callback(at_end_of_compile)
+
+
 def refused_recompiles() -> int:
     refusals = utils.counters["unimplemented"].items()
     return sum(count for message, count in refusals if "recompile limit" in message)
@@ -59,7 +103,7 @@ def at_recompile_limit() -> Iterator[tuple[str, str, str]]:
     for code in _compiled_functions():
         if _cache_entries(code) >= limit:
             reason = f"it was compiled {limit} times, which is torch._dynamo.config.recompile_limit"
-            yield code.co_name, f"{code.co_filename}:{code.co_firstlineno}", reason
+            yield code.co_name, source_of(code), reason
 
 
 def compiles_by_others(coverage: object) -> int:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from remat.api import check_model
 from remat.auto.blocks import Forward, wrap
 from remat.budget import parse_budget
 from remat.offload.files import checked_folder
 from remat.policy.answers import PolicyLike, as_policy
 from remat.report.report import Report
+from remat.strategies.arguments import check_model
 from remat.versions import check_torch
 
 if TYPE_CHECKING:

@@ -11,15 +11,13 @@ import torch
 from torch import nn
 
 from remat import pickling
+from remat.auto.parts import has_children, is_called, parts_of, run_part
 from remat.eager.checkpoint import checkpoint
-from remat.eager.switches import local
 from remat.policy.fqn import call_with
 from remat.strategies.blocks import find_blocks
 
 if TYPE_CHECKING:
     from remat.auto.controller import Controller
-
-_LISTS = nn.ModuleList, nn.ModuleDict
 
 
 class Forward:
@@ -45,7 +43,7 @@ class Forward:
                 return checkpoint(call_with, self._inner, args, kwargs)
             return self._inner(*args, **kwargs)
         if self.path is None:
-            return (local.run_part or call_with)(self._inner, args, kwargs)
+            return run_part(self._inner, *args, **kwargs)
         if self.path:
             return self.controller.call_block(self.module, self.path, self._inner, args, kwargs)
         return self.controller.call_model(self.module, self._inner, args, kwargs)
@@ -84,7 +82,7 @@ def wrap(
         if isinstance(old := vars(module).get("forward"), Forward):
             old.remove()
     places: dict[nn.Module, str | None] = {
-        part: None for block in blocks for part in _parts_of(block)
+        part: None for block in blocks for part in parts_of(block)
     }
     places |= {module: paths[module] for module in (model, *blocks)}
     wrappers = [Forward(controller, module, path) for module, path in places.items()]
@@ -100,38 +98,14 @@ def _blocks_of(model: nn.Module) -> list[nn.Module]:
     except ValueError:
         repeated = set()
     found = list(dict.fromkeys(_beside(model, repeated)))
-    return found or [part for part in model.children() if _is_called(part)]
+    return found or [part for part in model.children() if is_called(part)]
 
 
 def _beside(module: nn.Module, repeated: set[nn.Module]) -> Iterator[nn.Module]:
     """Yields those blocks, and the outermost modules that have children but hold none."""
     for child in module.children():
         is_alone = child in repeated or repeated.isdisjoint(child.modules())
-        if not (is_alone and _is_called(child)):
+        if not (is_alone and is_called(child)):
             yield from _beside(child, repeated)
-        elif child in repeated or _has_children(child):
+        elif child in repeated or has_children(child):
             yield child
-
-
-def _parts_of(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        if isinstance(child, _LISTS) or (
-            isinstance(child, nn.Sequential) and any(map(_has_children, child))
-        ):
-            yield from _parts_of(child)
-        elif (
-            _is_called(child)
-            and not isinstance(child, nn.Linear)
-            and any(True for _ in child.parameters())
-        ):
-            yield child
-
-
-def _has_children(module: nn.Module) -> bool:
-    return any(True for _ in module.children())
-
-
-def _is_called(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward and not isinstance(
-        module, torch.jit.ScriptModule
-    )

@@ -15,7 +15,7 @@ import torch
 from remat._torch import autograd, tree_leaves
 from remat.auto.block_plans import LEAN, WHOLE, BlockPlan
 from remat.auto.recorder import Recorder
-from remat.auto.run import Call, Planned, run_block
+from remat.auto.run import Call, Planned, leaves_of, run_block
 from remat.auto.step_plan import Inputs, Key, Seen, StepPlan
 from remat.device.model import DeviceModel
 from remat.eager.switches import setting
@@ -69,7 +69,7 @@ class EagerStep:
             with self._recording():
                 outputs = forward(*args, **kwargs)
             self._nodes.append(range(first, autograd.next_node_number()))
-            nodes = {n for n in eager_estimate.makers(_leaves(outputs)) if n is not None}
+            nodes = {n for n in eager_estimate.makers(leaves_of(outputs)) if n is not None}
         finally:
             if not nodes:
                 self.machine.release(index)
@@ -123,7 +123,9 @@ class EagerStep:
         known = plan.seen.blocks.get(key)
         if known is None or not known.cover(inputs):
             cause = "larger inputs to a block" if known else "more calls of blocks than before"
-            made = (t for t in _leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.grad_fn)
+            made = (
+                t for t in leaves_of((args, kwargs)) if isinstance(t, torch.Tensor) and t.grad_fn
+            )
             self.excess[cause] += sum(tensor.nbytes for tensor in made) + 1
             return LEAN
         if autograd.active_hooks() is not None:
@@ -137,7 +139,7 @@ class EagerStep:
             not known or (known[0] == len(nodes) and key not in self.plan.reads_data)
         ):
             return
-        roots = eager_estimate.makers(_leaves(outputs))
+        roots = eager_estimate.makers(leaves_of(outputs))
         size = self._result_bytes(
             eager_estimate.ancestors(roots, lambda n: autograd.node_number(n) in nodes)
         )
@@ -179,8 +181,7 @@ class EagerStep:
     @autograd.hidden_from_dynamo
     def _before_node(self, gradients: Any) -> None:
         assert self.recorder is not None
-        self.recorder.begin_node(autograd.current_node(), gradients)
-        autograd.push_mode_for_this_node(self.recorder)
+        self.recorder.before_node(gradients)
         # With `create_graph`, a later backward may come by way of these, and not by the outputs.
         for node in filter(None, eager_estimate.makers(gradients)):
             node.register_prehook(
@@ -219,12 +220,3 @@ class EagerStep:
 @autograd.hidden_from_dynamo
 def _before_backward(step: EagerStep, index: int, tangents: Any) -> None:
     step.before_backward(index, tangents)
-
-
-def _leaves(outputs: Any) -> list[Any]:
-    """Returns the leaves of a model's outputs, which may be in objects that no pytree knows."""
-    leaves = tree_leaves(outputs)
-    others = (
-        getattr(leaf, "__dict__", {}) for leaf in leaves if not isinstance(leaf, torch.Tensor)
-    )
-    return leaves + tree_leaves([dict(each) for each in others])

@@ -54,6 +54,16 @@ class Kernel:
         return Cost(seconds([node], node.all_input_nodes, model.rates), scratch_bytes(node, model))
 
 
+class Costs(dict[Kernel, Cost]):
+    """The cost of each kernel on one device, which is worked out when it is first asked for."""
+
+    def __init__(self, model: DeviceModel) -> None:
+        self.model = model
+
+    def __missing__(self, kernel: Kernel) -> Cost:
+        return self.setdefault(kernel, kernel.cost(self.model))
+
+
 def _is_exotic(value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return isinstance(value, (torch.ScriptObject, torch.UntypedStorage))

@@ -141,14 +141,17 @@ class Recorder(Mode):
                 call.saved_at.append((len(self.ticks), storage))
                 call.saves.setdefault(storage, autograd.next_node_number() - 1)
 
-    def begin_node(self, node: Any, gradients: Iterable[object]) -> None:
-        """Notes that backward has come to a node. A weight's own goes with the node before it."""
+    @autograd.hidden_from_dynamo
+    def before_node(self, gradients: Iterable[object]) -> None:
+        """Records the node that backward has come to. A weight's own goes with the node before it."""
+        node = autograd.current_node()
         if not autograd.is_leaf(node):
             self._node = autograd.node_number(node)
             call = next((each for each in self.calls if self._node in each.nodes), None)
             if call is not self.stretches[-1].call or not self.stretches[-1].is_backward:
                 self._begin(call, is_backward=True)
         self.note(gradients)
+        autograd.push_mode_for_this_node(self)
 
     def begin_backward(self, guessed: int) -> None:
         self._begin(None, is_backward=True)

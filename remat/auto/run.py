@@ -80,6 +80,15 @@ def run_block(
     )
 
 
+def leaves_of(outputs: Any) -> list[Any]:
+    """Returns the leaves of a module's outputs, which may be in objects that no pytree knows."""
+    leaves = tree_leaves(outputs)
+    others = (
+        getattr(leaf, "__dict__", {}) for leaf in leaves if not isinstance(leaf, torch.Tensor)
+    )
+    return leaves + tree_leaves([dict(each) for each in others])
+
+
 def _run(
     owner: nn.Module, forward: Callable[..., Any], parts: Any, /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -10,6 +10,7 @@ import torch
 from remat._torch import tree_leaves
 from remat.auto.block_plans import LEAN, WHOLE, BlockPlan, Way, plans_of
 from remat.auto.describe import at_peak, report_of
+from remat.auto.kernels import Costs
 from remat.auto.recorder import Recorder
 from remat.auto.timeline import Timeline
 from remat.budget import Bytes, Least, Share
@@ -86,7 +87,7 @@ def plan_step(
     recording: Recorder, seen: Seen, budget: Bytes | Share | Least, offloads: bool, reserve: int
 ) -> StepPlan:
     """Returns the fastest plan within the budget, or the leanest if none is."""
-    timeline, keys = Timeline(recording), list(seen.blocks)
+    timeline, keys = Timeline(recording, Costs(recording.model)), list(seen.blocks)
     link = link_to_files(recording.model) if offloads else None
     options = [plans_of(call, link) for call in timeline.calls]
     trace = timeline.trace().reserving(reserve)

@@ -10,13 +10,13 @@ import time
 from collections.abc import Collection, Iterable
 from itertools import accumulate
 
-from remat.auto.kernels import Cost, Kernel
+from remat.auto.kernels import Cost, Costs
 from remat.auto.recorder import BlockCall, Part, Recorder, Storage
 from remat.plan.allocate import Moment, Span, Trace
 from remat.plan.objective import UNLIMITED, Usage
 
 # Regions hold generators' states and copies of small buffers, which no op makes.
-_BYTES_PER_REGION, _BYTES_PER_REPLAY = 8 * 1024, 48 * 1024
+_BYTES_PER_REGION, BYTES_PER_REPLAY = 8 * 1024, 48 * 1024
 
 
 def held_at(storages: Iterable[Storage], ticks: range, kept: Collection[Storage] = ()) -> list[int]:
@@ -34,10 +34,9 @@ def held_at(storages: Iterable[Storage], ticks: range, kept: Collection[Storage]
 class Timeline:
     """A recorded step, with the time and the scratch space of each of its ops."""
 
-    def __init__(self, recording: Recorder) -> None:
+    def __init__(self, recording: Recorder, costs: Costs) -> None:
         self.recording, self.ticks, self.started = recording, recording.ticks, time.perf_counter()
-        cost_of = functools.cache(functools.partial(Kernel.cost, model=recording.model))
-        self.costs = [cost_of(tick.kernel) if tick.kernel else Cost() for tick in self.ticks]
+        self.costs = [costs[tick.kernel] if tick.kernel else Cost() for tick in self.ticks]
         whole = range(len(self.ticks))
         self.held = held_at(recording.storages, whole)
         self.not_replayed = held_at((s for s in recording.storages if not s.is_replayed), whole)
@@ -53,7 +52,7 @@ class Timeline:
             regions += bool(stretch.call and not stretch.is_backward)
             at = ticks.start if stretch.call else max(ticks, key=self._with_temporaries)
             guessed = 0 if stretch.call else self._with_temporaries(at) - self.held[at]
-            guessed += _BYTES_PER_REPLAY + regions * _BYTES_PER_REGION
+            guessed += BYTES_PER_REPLAY + regions * _BYTES_PER_REGION
             moments.append(Moment(self.held[at] - self.gradients[at], self.gradients[at], guessed))
         return Trace(tuple(moments), tuple(call.span for call in self.calls))
 

@@ -64,13 +64,14 @@ class ActiveStep:
         self.calls: list[Call] = []
         self.visits: list[Visit] = []
         self._layouts: dict[Layouts, Layout] = {}
-        self.has_left_plan = self.backward_was_traced = False
+        self.has_left_plan = self.backward_was_traced = self.is_in_call = False
         self._meter, self._model, self._listener = meter, model, listener
         self._footprint = Footprint(carried=gradients.carried, has_hooks=gradients.are_hooked)
         self.gradients, self._weights, self._returned = gradients, weights, 0
         self._returned_before, self._redone_before = grad_ops.returned_bytes(), times_redone()
         self._counts: Counter[CapturedGraph] = Counter()
-        self._nodes: list[weakref.ref[Any]] = []
+        self._hooks: list[weakref.ref[Any]] = []
+        self._reached: set[int] = set()  # the calls that the running backward has come to
         self._dropped: deque[int] = deque()  # calls whose nodes have died, in whatever thread
         self._thread = threading.get_ident()
 
@@ -87,6 +88,8 @@ class ActiveStep:
         return self.machine.takes_a_call and not self.backward_was_traced
 
     def observed(self) -> ObservedStep:
+        if self.profiler:
+            self.calls[:] = (replace(c, plan=c.key[0].as_profiled(c.plan)) for c in self.calls)
         events = tuple(self.machine.events)
         return ObservedStep(self.calls, self._layouts, events, self._footprint, self._meter.reading)
 
@@ -111,20 +114,23 @@ class ActiveStep:
         if self.profiler:
             self.profiler.before_forward(args, graph.in_place)
         self.calls.append(call)
-        index, first, node = self.machine.forward(graph.habit), autograd.next_node_number(), None
+        index, first, nodes = self.machine.forward(graph.habit), autograd.next_node_number(), []
+        plan, self.is_in_call = graph.replay_safe_plan if call.may_be_replayed else call.plan, True
         try:
-            outputs = (graph.replay_safe_plan if call.may_be_replayed else call.plan).run(*args)
-            results = tree_leaves(outputs)
-            node = autograd.compiled_node_behind(results, first)
+            outputs = graph.run(plan, args, is_profiled=self.profiler is not None)
+            nodes = graph.last_nodes(outputs, first)
         finally:
-            if node is None:
+            self.is_in_call = False
+            if not nodes:
                 self.machine.release(index)
-        if node is not None:
-            dropped = self._dropped
-            self._nodes.append(weakref.ref(node, lambda _: dropped.append(index)))
-            node.register_prehook(functools.partial(self._before_backward, index))
+        # Only a node of Python's can be referred to weakly, so the hook stands for the call's nodes.
+        hook, dropped = functools.partial(self._before_backward, index), self._dropped
+        for node in nodes:
+            node.register_prehook(hook)
+        if nodes:
+            self._hooks.append(weakref.ref(hook, lambda _: dropped.append(index)))
         if self.profiler:
-            self.profiler.after_forward(node, results)
+            self.profiler.after_forward(nodes, weakref.ref(hook), first, tree_leaves(outputs))
         return outputs
 
     def abandon(self) -> None:
@@ -168,6 +174,9 @@ class ActiveStep:
             return
         if self.machine.state is not State.BACKWARD:
             self._begin_backward(tangents)
+        if index in self._reached:
+            return
+        self._reached.add(index)
         self.machine.backward(index, retains=(retains := autograd.keeps_graph()))
         if self.profiler:
             self.profiler.before_backward(index, tangents, retains=retains)
@@ -176,11 +185,13 @@ class ActiveStep:
         # Twice, to come after DDP's and FSDP's own callbacks, which wait for their collectives.
         autograd.after_backward(lambda: autograd.after_backward(self._end_backward))
         self._listener.backward_began(self)
+        self._reached.clear()
         self._note_dropped()
         if not self.machine.backwards:
             accumulated = self._footprint.carried and gradient_bytes(self._weights, self._model)
             self._footprint = replace(self._footprint, accumulated=accumulated)
-            saved = sum(self.calls[index].plan.usage.saved for index in self.machine.in_flight)
+            calls = (self.calls[index] for index in self.machine.in_flight)
+            saved = sum(call.plan.usage.saved for call in calls if not call.key[0].saves_in_python)
             self._meter.before_first_backward(saved + accumulated, tangents)
         roots, wanted = autograd.running_backward(self._thread)
         self._returned = sum(weight.nbytes for weight in weights_among(wanted))

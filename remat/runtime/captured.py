@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from remat._torch import autograd, default_store, dynamo, storage_id
+from remat._torch import autograd, default_store, dynamo, storage_id, tree_leaves
 from remat.compile.driver import CompiledPlan, GraphUnit, Source
 from remat.device.memory import main_device
 from remat.graph.annotations import Site
@@ -40,6 +40,8 @@ class CapturedGraph:
     extent: Extent
     large_weights: dict[int, int]  # the bytes of each, by its position among the inputs
     adds_in_place: bool = False  # whether backward adds their gradients to their `.grad`
+
+    saves_in_python = False  # where a search of the heap finds it
 
     def __post_init__(self) -> None:
         self.habit = Habit.UNKNOWN
@@ -89,6 +91,17 @@ class CapturedGraph:
         """Returns a lean plan that holds for these sizes, if one is compiled already."""
         units = (unit for unit in self._units.values() if covers(unit.bounds, sizes))
         return next(filter(None, (unit.plans.get(MinSaved()) for unit in units)), None)
+
+    def run(self, plan: CompiledPlan, args: Sequence[Any], *, is_profiled: bool) -> Any:
+        return plan.run(*args)
+
+    def last_nodes(self, outputs: Any, first: int) -> list[Any]:
+        """Returns where backward enters a call, which has made the nodes from number `first` on."""
+        return list(filter(None, [autograd.compiled_node_behind(tree_leaves(outputs), first)]))
+
+    def as_profiled(self, plan: CompiledPlan) -> CompiledPlan:
+        """Returns the plan that a profiled call ran on, with the figures that are known by now."""
+        return plan
 
 
 def _extent(gm: fx.GraphModule, trained: Sequence[torch.Tensor]) -> Extent:

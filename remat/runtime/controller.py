@@ -59,7 +59,7 @@ class StepController:
         return plan_cache, _form_of(graph, inputs, plan_cache)
 
     def call(self, graph: Layouts, remap: FqnRemap, args: Sequence[Any]) -> Any:
-        if autograd.backward_id() != -1:
+        if autograd.backward_id() != -1 or (self._step and self._step.is_in_call):
             if self._step is None:
                 self._coverage.runs_only_in_backward()
             return graph.whole.replay_safe_plan.run(*args)
@@ -122,7 +122,8 @@ class StepController:
         """Raises on every rank if one finds, after a first backward, that its step cannot fit."""
         error: BudgetError | None = None
         try:
-            if step.profiler and step.machine.backwards == 1 and 0 in step.machine.reached:
+            is_first = step.machine.backwards == 1 and 0 in step.machine.reached
+            if step.profiler and is_first and not self._coverage.has_missed_a_block:
                 error = step.plan_cache.refusal(step.observed(), step.profiler)
                 error = error and self._coverage.explained(error)
         finally:
@@ -203,14 +204,16 @@ class StepController:
         """Learns from a step that is over, and warns if it may have exceeded the budget."""
         # A first call that backward passed by was left over from an earlier step, unless it always is.
         is_unused = 0 not in step.machine.reached
-        is_typical = not is_unused or self._left_a_call_unused
+        has_missed, self._coverage.has_missed_a_block = self._coverage.has_missed_a_block, False
+        is_typical = (not is_unused or self._left_a_call_unused) and not has_missed
         self._left_a_call_unused, self._without_backward = is_unused, 0
         observed, profiler, step.profiler = step.observed(), step.profiler, None
         self._may_add_in_place &= not observed.footprint.returned
         if profiler is not None:
             profiled = step.plan_cache.learn(observed, profiler, is_typical=is_typical)
             excess = summary.too_large(profiled) if self._history.news(profiled) else None
-            if found := list(filter(None, (self._coverage.why_mostly_eager(profiled), excess))):
+            why = None if has_missed else self._coverage.why_mostly_eager(profiled)
+            if found := list(filter(None, (why, excess))):
                 warnings.warn("\n".join(found), BudgetWarning, stacklevel=1)
         elif step.step_plan is not None:
             overrun = step.step_plan.verify(observed)

@@ -1,8 +1,11 @@
 """Warns when a budget does not bind a step: its code is not compiled, or has no plan."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from itertools import islice
+from typing import Any
 
 from torch import nn
 
@@ -14,7 +17,10 @@ from remat.policy.source import user_line
 from remat.runtime.step_plan import ProfiledStep
 from remat.runtime.unplanned import UnplannedGraph
 
-_WAYS_OUT = "Compile the parts that Dynamo can trace, such as each block, or use remat.checkpoint."
+_WAYS_OUT = (
+    "Pass model= to have eager blocks planned too, compile the parts that Dynamo can trace, such as "
+    "each block, or use remat.auto_checkpoint."
+)
 _CAUSES_SHOWN = 3
 _NOT_TRACED = (
     "Dynamo found nothing to trace in the call at {}. It skips PyTorch's own modules, such as a bare "
@@ -38,6 +44,8 @@ class Coverage:
     def __init__(self, *, has_budget: bool) -> None:
         self.fallbacks, self._has_budget = fallbacks.Fallbacks(), has_budget
         self.has_a_graph = False  # with a backward
+        self.has_missed_a_block = False  # in this step: an eager one, which later steps will plan
+        self.around_call: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         self._is_checkpointed = False  # by a switch of the model's own, as Hugging Face's have
         self._warned: set[object] = set()
         self._frames_seen = -1
@@ -51,8 +59,11 @@ class Coverage:
             self._compiles_by_others = fallbacks.compiles_by_others(self)
         extra, refusals, first_op = self._compiles_by_others, self._refusals, next_node_number()
         lower_limits = fallbacks.raise_recompile_limits(extra) if extra else None
+        stack = contextlib.ExitStack()
+        stack.enter_context(self.around_call())
 
         def after_call() -> None:
+            stack.close()
             is_refused = (
                 fallbacks.frames_seen() != frames and fallbacks.refused_recompiles() > refusals
             )
@@ -61,7 +72,7 @@ class Coverage:
                 lower_limits()
             for each in at_limit:
                 self._warn(each, f"the budget does not bind new inputs, since {_because([each])}")
-            if not self.has_a_graph and next_node_number() > first_op:
+            if not (self.has_a_graph or self.has_missed_a_block) and next_node_number() > first_op:
                 self._check_eager_call(function)
 
         return after_call

@@ -15,7 +15,7 @@ import torch
 
 from remat.budget import Bytes, Least, Share
 from remat.compile.advice import out_of_reach
-from remat.compile.driver import CompiledPlan, GraphUnit
+from remat.compile.driver import CompiledPlan
 from remat.device.allocator import allocator_of
 from remat.device.model import model_of
 from remat.errors import BudgetError
@@ -284,7 +284,8 @@ class StepPlanCache:
             limit = trace.certain_peak(profiled.usages)
         sites = [CallSite(call.plan.usage, call.unit) for call in calls]
         chosen = assign_plans(trace, sites, limit, prepares=compiles)
-        plans, preview = [call.plan for call in calls], functools.cache(GraphUnit.preview)
+        plans = [call.plan for call in calls]
+        preview = functools.cache(lambda unit, objective: unit.preview(objective))
         for index, objective in chosen.items():
             plans[index] = preview(calls[index].unit, objective)
         report = summary.summarize(trace, plans, [call.unit for call in calls], limit)

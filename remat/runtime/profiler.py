@@ -36,7 +36,7 @@ class _Moment:
 @dataclass
 class _Call:
     start: int
-    node: weakref.ref[Node] | None = None
+    alive: weakref.ref[Any] | None = None  # for as long as its autograd nodes are
     weights: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
     end: int | None = None
     has_backward: bool = False
@@ -79,12 +79,18 @@ class StepProfiler:
         self._calls.append(_Call(len(self._moments), weights=weights))
         self._moments.append(_Moment([(sample, 0)]))
 
-    def after_forward(self, node: Node | None, outputs: Sequence[Any]) -> None:
+    def after_forward(
+        self, last: Sequence[Node], alive: weakref.ref[Any], first: int, outputs: Sequence[Any]
+    ) -> None:
+        """Takes a call's last nodes, and the number of its first. An eager block's are all its own."""
         self._tracker.note(outputs, are_new=True)
-        if node is not None:
-            self._tracker.note_saved_by_graph(autograd.saved_by(node))
-            self._calls[-1].node = weakref.ref(node)
-            self._walked.add(autograd.node_number(node))
+        self._calls[-1].alive = alive
+        for node in last:
+            if autograd.is_compiled_node(node):
+                self._tracker.note_saved_by_graph(autograd.saved_by(node))
+                self._walked.add(autograd.node_number(node))
+            else:
+                self._walked.update(range(first, autograd.node_number(node) + 1))
         self._latest = self._tracker.sample()
 
     def note_unplanned(self, peak: int) -> None:
@@ -92,8 +98,7 @@ class StepProfiler:
 
     def before_backward(self, index: int, tangents: Sequence[Any], *, retains: bool) -> None:
         call, is_first = self._calls[index], self._order is None
-        assert call.node is not None
-        node = call.node()
+        node = autograd.current_node()
         if self._order is None:
             if not self._leaves:
                 gc.collect()  # tracing leaves cycles that hold the real tensors of the frames it saw
@@ -221,7 +226,7 @@ class StepProfiler:
 
     def _close_dead_calls(self) -> None:
         for call in self._calls:
-            if call.end is None and (call.node is None or call.node() is None):
+            if call.end is None and (call.alive is None or call.alive() is None):
                 call.end = len(self._moments) + 1
 
     def _is_unwalked(self, node: Node) -> bool:

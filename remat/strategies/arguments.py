@@ -1,8 +1,15 @@
-"""Checks on numbers that users pass."""
+"""Checks on arguments that users pass."""
 
 from __future__ import annotations
 
 from typing import Any
+
+from torch import nn
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
 
 
 def positive_int(name: str, value: Any, least: int = 1) -> int:
