@@ -22,6 +22,8 @@ PROBE = 64  # rounds
 
 
 def run():
+    # Tensors of 10 GB leave gaps in fixed segments, which end a step well before the card is full.
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     rows = {}
     for label, (prepare, boldness) in CONTENDERS.items():
         beside, peak = _held(prepare, PROBE * ROUND, "min")

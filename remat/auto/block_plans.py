@@ -17,7 +17,7 @@ from remat.plan.solve import Candidates, solve
 from remat.policy.answers import MUSTS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
 
 _LEVELS = 8  # of saved bytes, between none and all
-_SECONDS_PER_REGION, _SECONDS_PER_OP = 2e-3, 1.5e-4  # of Python; the second in a selective region
+_SECONDS_PER_REGION, _SECONDS_PER_OP = 2e-3, 1e-4  # of Python; the second in a selective region
 _PENALTY = 10  # times the block's forward, for overruling the policy's preferences
 
 

@@ -90,7 +90,7 @@ class EagerStep:
         planned = Planned(plan, policy, path) if policy or plan.saves else None
         first = autograd.next_node_number()
         if self.recorder:
-            recorded = self.recorder.begin_block(path, tree_leaves((args, kwargs)))
+            recorded = self.recorder.begin_block(module, path, tree_leaves((args, kwargs)))
             recorded.answers = planned.answers if planned else {}
         try:
             outputs = run_block(call, plan, planned, folder, self.recorder)

@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from remat._torch import SAC_IGNORED_OPS, autograd, inner_tensors, is_view_op, tree_leaves
 from remat.auto.kernels import Kernel
 from remat.device.model import DeviceModel
 from remat.eager.modes import Mode, tensors_in
+from remat.eager.state.reachable import ReachableState
+from remat.eager.state.tensors import is_copied
 from remat.eager.switches import local
 from remat.plan.objective import UNLIMITED
 from remat.policy.answers import Answer
@@ -65,6 +68,8 @@ class BlockCall:
 
     path: str
     inputs: list[Storage]
+    copied: int  # the bytes of its small state, of which a region holds a copy
+    copied_inputs: int  # likewise, but only during forward
     nodes: range = range(0)  # the numbers of the autograd nodes that it made
     parts: list[Part] = field(default_factory=list)
     saves: dict[Storage, int] = field(default_factory=dict)  # each until the node with this number
@@ -91,6 +96,7 @@ class Recorder(Mode):
         self.model, self.ticks, self.stretches = model, [Tick()], [Stretch(0)]
         self.storages: list[Storage] = []
         self.calls: list[BlockCall] = []
+        self.has_sizes_from_data = False
         self._known: dict[int, tuple[weakref.ref[Any], Storage]] = {}
         self._counts: Counter[Any] = Counter()
         self._node = 0
@@ -109,13 +115,18 @@ class Recorder(Mode):
             tick.node, tick.is_replayed = self._node, local.recomputing
             self._counts[func] += 1
             self.ticks.append(tick)
+            tags = getattr(func, "tags", ())
+            self.has_sizes_from_data |= torch.Tag.dynamic_output_shape in tags
             if (call := self.stretches[-1].call) and not self.stretches[-1].is_backward:
-                call.reads_data |= not _READS_DATA.isdisjoint(getattr(func, "tags", ()))
+                call.reads_data |= not _READS_DATA.isdisjoint(tags)
                 tick.source = user_line()
         return result
 
-    def begin_block(self, path: str, inputs: Iterable[object]) -> BlockCall:
-        self.calls.append(call := BlockCall(path, self.find(inputs)))
+    def begin_block(self, module: nn.Module, path: str, inputs: list[object]) -> BlockCall:
+        others = [each for each in inputs if not isinstance(each, torch.Tensor)]
+        state = (tensor for _, tensor in ReachableState(module, others).tensors)
+        call = BlockCall(path, self.find(inputs), self._copies(state), self._copies(inputs))
+        self.calls.append(call)
         self._counts.clear()
         self._begin(call, is_backward=False)
         return call
@@ -178,6 +189,11 @@ class Recorder(Mode):
         for storage in lasting:
             storage.size *= storage.is_gradient or not has_hooks
         self._known.clear()
+
+    def _copies(self, values: Iterable[object]) -> int:
+        return sum(
+            self.model.allocator.bound(t.nbytes) for t in inner_tensors(values) if is_copied(t)
+        )
 
     def _begin(self, call: BlockCall | None, *, is_backward: bool) -> None:
         self.stretches.append(Stretch(len(self.ticks), call, is_backward))

@@ -31,6 +31,11 @@ class Planned:
         self.answers: dict[OpKey, Answer] = {}  # the user's
         self.has_the_users = users is not None
 
+    @property
+    def quick_answer(self) -> Callable[[Any, Any], Answer] | None:
+        """Returns what answers for an op and its result, if no policy of the user's needs more."""
+        return None if self.has_the_users else self._next_of_the_plan
+
     def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> Answer:
         key = op, self._counts[op]
         self._counts[op] += 1
@@ -40,10 +45,17 @@ class Planned:
             self.answers[key] = answer
             if answer in MUSTS or (answer and not self._plan.is_lean):
                 return answer
+        return self._of_the_plan(key, ctx.op_output)
+
+    def _next_of_the_plan(self, op: Any, result: Any) -> Answer:
+        self._counts[op] += 1
+        return self._of_the_plan((op, self._counts[op] - 1), result)
+
+    def _of_the_plan(self, key: OpKey, result: Any) -> Answer:
         if key not in self._plan.saves:
             return None
         # Where sizes depend on data, results may be larger than they were recorded to be.
-        size = sum(tensor.nbytes for tensor in only(torch.Tensor, ctx.op_output))
+        size = sum(tensor.nbytes for tensor in only(torch.Tensor, result))
         if size > self._room:
             return None
         self._room -= size

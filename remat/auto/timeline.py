@@ -12,11 +12,12 @@ from itertools import accumulate
 
 from remat.auto.kernels import Cost, Costs
 from remat.auto.recorder import BlockCall, Part, Recorder, Storage
+from remat.eager import samples
 from remat.plan.allocate import Moment, Span, Trace
 from remat.plan.objective import UNLIMITED, Usage
 
-# Regions hold generators' states and copies of small buffers, which no op makes.
-_BYTES_PER_REGION, BYTES_PER_REPLAY = 8 * 1024, 48 * 1024
+# No op is seen to make a generator's state as it is read, nor the tensor that a number is wrapped in.
+_TO_READ_STATE, _BYTES_PER_OP = 16 * 1024, 16
 
 
 def held_at(storages: Iterable[Storage], ticks: range, kept: Collection[Storage] = ()) -> list[int]:
@@ -47,12 +48,11 @@ class Timeline:
 
     def trace(self) -> Trace:
         """Returns what is held whatever the plans: as each pass of a block begins, and between them."""
-        moments, regions = [], 0
+        moments = []
         for stretch, ticks in zip(self.recording.stretches, self.stretches, strict=True):
-            regions += bool(stretch.call and not stretch.is_backward)
             at = ticks.start if stretch.call else max(ticks, key=self._with_temporaries)
             guessed = 0 if stretch.call else self._with_temporaries(at) - self.held[at]
-            guessed += BYTES_PER_REPLAY + regions * _BYTES_PER_REGION
+            guessed += self.recording.model.allocator.scalars
             moments.append(Moment(self.held[at] - self.gradients[at], self.gradients[at], guessed))
         return Trace(tuple(moments), tuple(call.span for call in self.calls))
 
@@ -86,26 +86,34 @@ class CallTimeline:
         # Lean plans may have offloaded the inputs, which other plans hold.
         end = self._backwards[0].start if later else self._turn
         self._offloaded = sum(storage.size for storage in call.inputs if storage.died <= end)
+        # A region holds copies of small buffers and, on an accelerator, a sample of each saved tensor.
+        model = step.recording.model
+        sample = model.allocator.bound(8 * samples.COUNT) * model.is_gpu
+        self._per_region = call.copied + sample * len(call.saved_at)
 
     def as_recorded(self) -> Usage:
         backward = max(map(self.step.peak_in, self._backwards), default=0)
-        return Usage(self.step.peak_in(self.forward), 0, backward + 2 * self._offloaded)
+        forward, backward = self.step.peak_in(self.forward), backward + 2 * self._offloaded
+        usage = Usage(forward, 0, backward + _TO_READ_STATE)
+        return self._with_unseen(usage, regions=2)
 
     def plain(self) -> Usage:
         """Returns the figures with no checkpoint."""
-        return self._usage(self.wanted, self._plain_backward)
+        return self._with_unseen(self._usage(self.wanted, self._plain_backward), regions=0)
 
     def saving(self, kept: Collection[Storage]) -> Usage:
         """Returns the figures for a region that keeps these storages for its replay."""
-        replays = (self._in_replay(each, kept) for each in self._backwards)
-        return self._usage(kept, max([self._plain_backward, *replays]))
+        replays = (self._in_replay(each, kept) + _TO_READ_STATE for each in self._backwards)
+        usage = self._usage(kept, max([self._plain_backward, *replays]))
+        return self._with_unseen(usage, regions=1)
 
     def with_regions(self, parts: Collection[Part]) -> Usage:
         """Returns the figures with a checkpoint on each of these parts, and none on the block."""
         saved = (s for at, s in self.call.saved_at if not any(at in part.ticks for part in parts))
         kept = {*saved, *(storage for part in parts for storage in part.inputs)}
-        replay = max(self.step.peak_in(part.ticks) for part in parts)
-        return self._usage(kept.intersection(self._made), self.plain().backward + replay)
+        replay = max(self.step.peak_in(part.ticks) for part in parts) + _TO_READ_STATE
+        usage = self._usage(kept.intersection(self._made), self.plain().backward + replay)
+        return self._with_unseen(usage, regions=1)
 
     def is_held_anyway(self, storage: Storage) -> bool:
         return storage.died > self._turn
@@ -122,6 +130,13 @@ class CallTimeline:
         forward = max(map(sum, zip(held, self._scratch(self.forward), strict=True)))
         saved = sum(storage.size for storage in kept if not self.is_held_anyway(storage))
         return Usage(forward, saved + self._offloaded, backward + 2 * self._offloaded)
+
+    def _with_unseen(self, usage: Usage, regions: int) -> Usage:
+        """Adds what no record shows, for regions that cover the block so many times."""
+        held = regions * self._per_region + _BYTES_PER_OP * len(self.forward)
+        forward = usage.forward + held + regions * (_TO_READ_STATE + self.call.copied_inputs)
+        backward = usage.backward + held + 2 * regions * self._per_region  # with a replay's own
+        return Usage(forward, usage.saved + held, backward)
 
     def _after_replay(self, ticks: range) -> int:
         """Returns the peak of backward's own ops, beside the saved tensors that are still needed."""

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from remat._torch import autograd
+from remat._torch import autograd, tree_leaves
 from remat.auto.block_plans import LEAN, WHOLE, BlockPlan, Way, plans_of
 from remat.auto.describe import report_of
 from remat.auto.kernels import Costs
 from remat.auto.parts import with_parts
 from remat.auto.recorder import Recorder
 from remat.auto.run import Call, Planned, leaves_of, run_block
-from remat.auto.timeline import BYTES_PER_REPLAY, Timeline
+from remat.auto.timeline import Timeline
 from remat.compile.driver import CompiledPlan
 from remat.eager.switches import setting
 from remat.passes.offload import link_to_files
@@ -117,7 +117,10 @@ class BlockUnit:
         self._recorder = recorder = Recorder(block.costs.model)
         recorder.note(tensor for tensor in tensors if tensor.grad_fn)
         planned = block.policy and Planned(LEAN, block.policy, call.path)
-        recorder.begin_block(call.path, tensors).answers = planned.answers if planned else {}
+        recorded = recorder.begin_block(
+            call.module, call.path, tree_leaves((call.args, call.kwargs))
+        )
+        recorded.answers = planned.answers if planned else {}
         with recorder, setting("on_save", recorder.note_saved):
             outputs = run_block(with_parts(call), LEAN, planned, block.folder, recorder)
         recorder.end_block(numbers := range(first, autograd.next_node_number()))
@@ -127,7 +130,7 @@ class BlockUnit:
         tangents = sum(sum(autograd.result_bytes(node, block.device)) for node in last)
         # A later step may start with no gradients, and then holds them all at the end of the block.
         has_gradients = any(weight.grad is not None for weight in call.module.parameters())
-        self._beside_backward = tangents + BYTES_PER_REPLAY + block.weight_bytes * has_gradients
+        self._beside_backward = tangents + block.weight_bytes * has_gradients
         return outputs
 
     @property
@@ -183,10 +186,11 @@ class BlockUnit:
         link = link_to_files(recorder.model) if self._block.folder else None
         found = plans_of(self._timeline.calls[0], link)
         options = [(plan, self._as_a_graphs(usage)) for plan, usage in found.items()]
+        options.sort(key=lambda each: -each[1].price)  # of those with equal bytes, the last is kept
         self._options = {PeakAndSavedLimit(each[1].peak, each[1].saved): each for each in options}
         leans = (each for each in options if each[0] in (LEAN, WHOLE))
-        self._options[MinSaved()] = min(leans, key=lambda each: each[1].peak)
-        self._options[Fastest()] = min(options, key=lambda each: each[1].price)
+        self._options[MinSaved()] = min(leans, key=lambda each: (each[1].peak, each[1].price))
+        self._options[Fastest()] = options[-1]
         self._plans = {}
 
     def _as_a_graphs(self, usage: Usage) -> Usage:

@@ -68,7 +68,7 @@ class DeterminismCheck:
         elif self._previous() is not tensor:  # one op's output is often the next one's input
             self._previous = weakref.ref(tensor)
             self._examine(index, tensor)
-            if self._forward is not None:
+            if self._forward is not None and not self._is_as_in_forward(index):
                 self._sources[index] = user_line()
 
     def close(self) -> None:
@@ -82,6 +82,12 @@ class DeterminismCheck:
         self._samples[index] = sample
         if self._check == "values":
             self._checksums[index] = samples.checksum(tensor)
+
+    def _is_as_in_forward(self, index: int) -> bool:
+        """Returns whether a sample is known to be the same, with no wait for an accelerator."""
+        assert self._forward is not None
+        now, then = self._samples.get(index), self._forward._samples.get(index)
+        return self._check != "values" and type(now) is type(then) is tuple and now == then
 
     def compare(self) -> Difference | None:
         forward = self._forward

@@ -7,11 +7,22 @@ from typing import Any
 
 import torch
 
-from remat._torch import SAC_IGNORED_OPS, TorchDispatchMode
+from remat._torch import SAC_IGNORED_OPS, TorchDispatchMode, autograd
 
 
 class Mode(TorchDispatchMode):
+    """A dispatch mode that Dynamo leaves alone. PyTorch's wrapper for that would double an op's cost."""
+
     supports_higher_order_operators = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__torch_dispatch__" in vars(cls):
+            autograd.hidden_from_dynamo(cls.__torch_dispatch__)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

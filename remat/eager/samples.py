@@ -13,7 +13,7 @@ from remat._torch import autograd
 Sample: TypeAlias = torch.Tensor | tuple[bytes, torch.dtype]
 """A few values. A CPU tensor's are bytes read straight from memory, which is faster than an op."""
 
-_COUNT = 64
+COUNT = 64
 # Kernels save workspaces as bytes, and leave parts of them unset.
 _COMPARED = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int64}
 _WORDS = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
@@ -31,14 +31,14 @@ def take(tensor: torch.Tensor) -> Sample | None:
     if not stored or autograd.is_implicit_zero(tensor):
         return None
     if count == stored:
-        length, offset = min(count, _COUNT), 0
-        step = max(count // _COUNT - 1, 1) | 1  # odd, so as not to stay in one column
+        length, offset = min(count, COUNT), 0
+        step = max(count // COUNT - 1, 1) | 1  # odd, so as not to stay in one column
     else:
         # Along the diagonal from the first corner of a view towards the last.
-        length, offset = min(_COUNT, max(tensor.shape, default=1)), int(tensor.storage_offset())
+        length, offset = min(COUNT, max(tensor.shape, default=1)), int(tensor.storage_offset())
         strides = zip(tensor.shape, tensor.stride(), strict=True)
         step = sum((size - 1) // max(length - 1, 1) * stride for size, stride in strides)
-    if count != stored and count <= _COUNT:
+    if count != stored and count <= COUNT:
         with autograd.Unobserved():
             return tensor.flatten().clone()
     end = offset + (length - 1) * step + 1

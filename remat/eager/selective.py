@@ -70,6 +70,7 @@ class CachingMode(_Selective):
     def __enter__(self) -> Any:
         self._outer, self._entered_from = local.selections, len(module_calls(sys._getframe(1)))
         local.selections = (*self._outer, self)
+        self._quick_answer = getattr(self.policy_fn, "quick_answer", None)
         if self._outer and self.cache.offloader.folder is None:
             self.cache.offloader.folder = self._outer[-1].cache.offloader.folder
         return super().__enter__()
@@ -86,7 +87,9 @@ class CachingMode(_Selective):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in SAC_IGNORED_OPS or self not in local.selections:
+        is_ignored, is_view = _kind_of(func)
+        is_quick = self._quick_answer and local.selections == (self,) and not name_being_given()
+        if is_ignored or (is_quick and is_view) or self not in local.selections:
             return func(*args, **kwargs)
         cache, written = self.cache, autograd.written_by(func, args, kwargs)
         if written and cache.offloads:
@@ -98,8 +101,11 @@ class CachingMode(_Selective):
             for kept in entry.kept if entry else ():
                 kept.copy_before_write()
         result = func(*args, **kwargs)
-        answer = self._answer(func, args, kwargs, result)
-        if is_view_op(func):
+        if self._quick_answer and is_quick:
+            answer = self._quick_answer(func, result)
+        else:
+            answer = self._answer(func, args, kwargs, result)
+        if is_view:
             if name_being_given() is not None:
                 self._rename(result, answer)
         elif written:
@@ -183,7 +189,7 @@ class CachedMode(_Selective):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         cache = self.cache
-        if not (cache.entries or cache.unneeded) or func in SAC_IGNORED_OPS or is_view_op(func):
+        if not (cache.entries or cache.unneeded) or any(_kind_of(func)):
             return func(*args, **kwargs)
         key = self._key(func, args)
         if blank := cache.unneeded.get(key):
@@ -204,6 +210,12 @@ def selective_contexts(
 ) -> tuple[CachingMode, CachedMode]:
     cache = Cache(allow_mutation)
     return CachingMode(policy, cache), CachedMode(cache)
+
+
+@functools.lru_cache(maxsize=2048)
+def _kind_of(op: Any) -> tuple[bool, bool]:
+    """Returns whether an op is ignored, as one that reads sizes is, and whether it is a view."""
+    return op in SAC_IGNORED_OPS, is_view_op(op)
 
 
 @functools.lru_cache(maxsize=2048)

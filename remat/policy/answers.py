@@ -80,8 +80,13 @@ class OpSet:
         self._ops = frozenset(ops)
 
     def __contains__(self, op: Any) -> bool:
-        known = op, getattr(op, "overloadpacket", op)
-        return any(each in self._ops or name_of(each) in self._ops for each in known)
+        return _is_among(op, self._ops)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_among(op: Any, ops: frozenset[Any]) -> bool:
+    known = op, getattr(op, "overloadpacket", op)
+    return any(each in ops or name_of(each) in ops for each in known)
 
 
 class _SaveListed(OpSet):
@@ -89,6 +94,11 @@ class _SaveListed(OpSet):
 
     def __call__(self, ctx: Any, op: Any, /, *args: Any, **kwargs: Any) -> bool:
         return op in self
+
+    def quick_answer(self, op: Any, result: Any) -> Answer:
+        """Answers with no context, which an eager region would otherwise make for each op."""
+        is_listed = _is_among(op, self._ops)
+        return CheckpointPolicy.MUST_SAVE if is_listed else CheckpointPolicy.PREFER_RECOMPUTE
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduced("SaveListed", sorted(map(name_of, self._ops)))

@@ -73,7 +73,7 @@ class Training:
 def test_every_step_fits_and_later_ones_use_the_budget(kinds, wrap):
     if wrap is per_block and wrapped in kinds:
         kinds = Disabled, Block
-    training = Training(stack(*kinds), wrap, budget=(budget := 60 * UNIT))
+    training = Training(stack(*kinds), wrap, budget=(budget := 62 * UNIT))  # a block saves 12
     peaks = [training.step() for _ in range(4)]
     assert max(peaks) <= budget
     assert peaks[-1] >= 0.85 * budget

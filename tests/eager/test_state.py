@@ -302,6 +302,73 @@ def test_a_regions_own_draws_are_rewound_beside_another_thread(noise):
         assert_same_as_plain(scenario)
 
 
+def some_noise():
+    return torch.rand(8)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda: functools.partial(torch.rand, D),
+        lambda: lambda: torch.ops.aten.rand([D]),
+        lambda: torch.compile(some_noise, backend="aot_eager"),
+        lambda: torch.compile(some_noise),
+        lambda: torch.jit.script(some_noise),
+    ],
+)
+def test_a_hidden_draw_that_changes_no_saved_tensor_is_rewound_beside_another_thread(hide):
+    noise = hide()
+
+    def scenario(ck):
+        model = mlp()
+        result = finish(model, ck(lambda x: model(x + 0 * noise().sum()), rows()))
+        return result, torch.rand(3)
+
+    with another_thread():
+        assert_same_as_plain(scenario)
+
+
+def decay(average, x):
+    average.mul_(0.5).add_(x.detach().mean())
+    return x + average[:D]
+
+
+compiled_decay = torch.compile(decay)
+
+
+class Decaying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.average = nn.Linear(D, D), nn.Buffer(torch.ones(2**15))
+
+    def forward(self, x):
+        return self.layer(decay(self.average, x))
+
+
+@pytest.mark.parametrize("compiles", ["in place", "a wrapper", "a global"])
+def test_compiled_code_that_reads_and_writes_a_large_buffer_does_so_once(compiles):
+    def scenario(ck):
+        model = region = Decaying()
+        if compiles == "in place":
+            model.compile()
+        elif compiles == "a wrapper":
+            region = torch.compile(model)
+        else:
+            region = lambda x: model.layer(compiled_decay(model.average, x))  # noqa: E731
+        return [finish(model, ck(region, ck(region, rows()))) for _ in range(3)]
+
+    assert_same_as_plain(scenario)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.uint8])
+def test_a_change_to_a_large_buffer_that_keeps_its_sum_is_refused(dtype):
+    table = torch.arange(2**17).remainder(200).add(1).to(dtype)
+    loss = checkpoint(lambda x: x.sin() * table.sum().real, rows(), determinism_check="none").sum()
+    table.copy_(table.flip(0))
+    with pytest.raises(remat.CheckpointError, match="'table' has been modified"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("by_class", [False, True])
 def test_an_object_can_be_exempt(by_class):
     meter = types.SimpleNamespace(runs=torch.zeros(()))

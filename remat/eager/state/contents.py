@@ -75,6 +75,10 @@ class Contents:
 
 
 def changed_keys(old: Any, new: Any) -> list[Any]:
+    if type(old) is type(new) is dict and not (
+        _differ(old, new) or _differ(*map(_values, (old, new)))
+    ):
+        return []
     keys = dict.fromkeys(chain(old, new))
     return [key for key in keys if old.get(key, ABSENT) is not new.get(key, ABSENT)]
 

@@ -7,7 +7,6 @@ known to draw from it, the replay's calls are watched, and it is rewound just be
 from __future__ import annotations
 
 import contextlib
-import functools
 import random
 import sys
 import threading
@@ -15,11 +14,9 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, MethodType
 from typing import Any
 
-import torch
-
-from remat._torch import autograd
+from remat._torch import autograd, replay
 from remat._torch.ambient import StateAccessor, StateSnapshot
-from remat.eager.state.generators import global_generators
+from remat.eager.state.generators import global_generators, is_seeded
 from remat.eager.state.history import History
 
 _PYTHONS = random.random.__self__  # type: ignore[attr-defined]
@@ -90,10 +87,11 @@ class Draws:
     def _see(self, frame: FrameType, event: str, callee: Any) -> None:
         if event == "call":
             name = "numpy" if "numpy" in self._waiting and _names_numpys(frame) else ""
+            name = "torch" if is_seeded(replay.op_called_by(frame)) else name
         elif event == "c_call":
             self._has_company |= callee.__name__ in ("start_new_thread", "start_joinable_thread")
             is_pythons = getattr(callee, "__self__", None) is _PYTHONS
-            name = "python" if is_pythons else "torch" if _is_seeded(callee.__name__) else ""
+            name = "python" if is_pythons else "torch" if is_seeded(callee.__name__) else ""
         else:
             return
         if name in self._waiting:
@@ -111,13 +109,3 @@ def _names_numpys(frame: FrameType) -> bool:
     owners = (value.__self__ if type(value) is MethodType else value for value in values)
     ways = {id(numpy), id(numpy.rand.__self__), *[id(sys.modules["numpy"])] * ("random" in names)}
     return not ways.isdisjoint(map(id, owners))
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_seeded(name: str) -> bool:
-    """Returns whether one of PyTorch's functions draws, or sets the generator. Attention seldom does."""
-    op: Any = getattr(torch.ops.aten, name, None) if name[:1].isalpha() else None
-    if not hasattr(op, "overloads") or "attention" in name:
-        return name in ("manual_seed", "set_state")
-    overloads = (getattr(op, overload) for overload in op.overloads())
-    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)

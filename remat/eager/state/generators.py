@@ -15,7 +15,19 @@ import torch
 from remat._torch.ambient import StateAccessor
 
 _TWISTER_BYTES = 4 * (624 + 1)  # its key and its position
-_TORCH: StateAccessor = torch.get_rng_state, torch.set_rng_state
+
+
+def _read_torchs() -> bytes:
+    """Returns the CPU generator's state as bytes, which compare faster than a tensor does."""
+    state = torch.get_rng_state()
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+
+def _write_torchs(state: bytes) -> None:
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+_TORCH: StateAccessor = _read_torchs, _write_torchs
 
 
 def default_generators(devices: Iterable[torch.device]) -> list[StateAccessor]:
@@ -61,6 +73,16 @@ def generator_accessor(value: Any) -> StateAccessor | None:
         bits = value.bit_generator
         return lambda: pickle.dumps(bits.state), lambda s: setattr(bits, "state", pickle.loads(s))
     return None
+
+
+@functools.lru_cache(maxsize=4096)
+def is_seeded(name: str) -> bool:
+    """Returns whether one of PyTorch's functions draws, or sets the generator. Attention seldom does."""
+    op: Any = getattr(torch.ops.aten, name, None) if name[:1].isalpha() else None
+    if not hasattr(op, "overloads") or "attention" in name:
+        return name in ("manual_seed", "set_state")
+    overloads = (getattr(op, overload) for overload in op.overloads())
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
 def _numpy_accessor(generator: Any) -> StateAccessor:

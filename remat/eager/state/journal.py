@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from remat._torch import SAC_IGNORED_OPS, autograd, is_view_op, storage_id
+from remat.device.digest import digests
 from remat.eager.modes import Mode, tensors_in
 from remat.ops import name_of
 
@@ -65,7 +66,7 @@ class Journal:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.storage, self.writes = storage_id(tensor), 0
         self.alias: torch.Tensor | None = None  # of a tensor that the region has written
-        self.reads: dict[Any, torch.Tensor] = {}  # fingerprints, by what was read and when
+        self.reads: dict[Any, torch.Tensor] = {}  # digests, by what was read and when
         self._tensor, self._ends = weakref.ref(tensor), vars(tensor.untyped_storage())
         last = self._ends.get("remat_last_write", lambda: None)()
         self._first = self._append(_Link(autograd.version(tensor)), after=last)
@@ -108,7 +109,7 @@ class Journal:
 
 
 class Recorder(Mode):
-    """Copies what each op is about to overwrite, and takes fingerprints of what it reads."""
+    """Copies what each op is about to overwrite, and takes digests of what it reads."""
 
     def __init__(self, journals: list[Journal], checked: list[Journal], *, is_replay: bool) -> None:
         super().__init__()
@@ -140,15 +141,16 @@ class Recorder(Mode):
                 self.writes[journal] += 1
         elif (reads := self.reads.get(journals[0])) is not None:
             key = tensor.storage_offset(), tensor.shape, tensor.stride(), self.writes[journals[0]]
-            if key not in reads:
-                reads[key] = _fingerprint(tensor)
+            has_plain_bits = not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+            if key not in reads and has_plain_bits:
+                reads[key] = digests([tensor])
 
     def first_difference(self) -> Journal | None:
         """Returns a tensor of which this replay has read other values than forward did."""
         with autograd.Unobserved():
             for journal, reads in self.reads.items():
                 shared = ((now, journal.reads.get(key, now)) for key, now in reads.items())
-                if any(now != then for now, then in shared):
+                if any(now.ne(then).any() for now, then in shared):
                     return journal
         return None
 
@@ -167,13 +169,3 @@ def undo(parts: list[_Part]) -> None:
     with autograd.Unobserved():
         for part in reversed(parts):
             part.swap()
-
-
-def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a number that depends on all of a tensor's values, and takes no temporary to find."""
-    if tensor.element_size() == 1:
-        return tensor.view(torch.uint8).count_nonzero()
-    if tensor.is_complex() or tensor.is_quantized:
-        return torch.zeros(())
-    words = {2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
-    return tensor.view(words).sum(dtype=words)

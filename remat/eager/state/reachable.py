@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from remat._torch import OpOverload, OpOverloadPacket, autograd
+from remat._torch import OpOverload, OpOverloadPacket, autograd, replay
 from remat._torch.ambient import StateAccessor
 from remat.eager.state import registry
 from remat.eager.state.contents import Contents
-from remat.eager.state.generators import generator_accessor
+from remat.eager.state.generators import generator_accessor, is_seeded
 from remat.eager.state.tables import Cell, Slots, as_built_in
 from remat.eager.state.variables import is_users, is_users_package, variables_of
 
@@ -66,6 +66,10 @@ class ReachableState:
         self.fixed: set[int] = set()  # ids of what is held where no stand-in can be put
         self.generators: list[StateAccessor] = []
         self.names: frozenset[str] = frozenset()  # that the code uses
+        self.has_compiled_code = False  # which writes with no op
+        self.may_draw_unseen = (
+            False  # from PyTorch's generator, with no call that a profiler hears of
+        )
         self._seen = set(map(id, registry.exempt.values()))
         self._exempt = tuple(each for each in registry.exempt.values() if isinstance(each, type))
         self._functions: list[FunctionType] = []
@@ -93,6 +97,10 @@ class ReachableState:
         if variables is not None:
             self.loose += variables.tables
             self.names = variables.names
+            self.has_compiled_code |= variables.has_compiled_code
+        self.may_draw_unseen |= any(
+            issubclass(each, torch.jit.ScriptModule) for each in self._classes
+        )
 
     def _add(self, items: Iterable[tuple[Any, Any]], owned: bool, depth: int) -> None:
         for name, value in items:
@@ -130,6 +138,8 @@ class ReachableState:
             self._visit_container(name, value, owned, depth + 1)
         elif issubclass(kind, functools.partial):
             self.fixed.update(map(id, value.args))
+            is_built_in = type(value.func) is BuiltinMethodType
+            self.may_draw_unseen |= is_built_in and is_seeded(value.func.__name__)
             self._add([(name, value.func)], False, depth)
             self._add([(name, value.args), (name, value.keywords)], True, depth)
         elif kind is MethodType:
@@ -139,6 +149,8 @@ class ReachableState:
                 self._add([(name, value.__self__)], False, depth)
         elif kind is FunctionType:
             self._visit_function(value, depth + 1)
+        elif kind is torch.jit.ScriptFunction:
+            self.may_draw_unseen = True
         elif issubclass(kind, type):
             self._classes.add(value)
         elif accessor := generator_accessor(value):
@@ -156,6 +168,7 @@ class ReachableState:
         self.modules += modules
         self._classes.update(map(type, modules))
         attributes = list(map(vars, modules))
+        self.has_compiled_code |= replay.any_is_compiled(attributes)
         parameters, buffers, *others = zip(*map(_tables_of, attributes), strict=True)
         # FSDP swaps sharded weights for whole ones by its own schedule. TorchScript has no dicts.
         tables = chain(attributes, buffers, *others, autograd.unless_sharded(parameters))
@@ -185,6 +198,7 @@ class ReachableState:
 
     def _visit_function(self, function: FunctionType, depth: int) -> None:
         code = function.__code__
+        self.has_compiled_code |= replay.is_compiled(function)
         if is_users_package(function.__globals__.get("__name__")):
             self._functions.append(function)
         elif not function.__closure__:

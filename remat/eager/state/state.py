@@ -38,6 +38,8 @@ class State:
         devices = {tensor.device for tensor in inputs}
         devices.update(tensor.device for _, tensor in reachable.tensors)
         self._settings = ambient.StateSnapshot(ambient.settings(devices) + SEEN_BY_DYNAMO)
+        if reachable.may_draw_unseen:
+            history.draws_from.add("torch")
         own = accelerator_generators(devices) + reachable.generators
         self._draws = Draws(own, history, is_checked=is_checked) if preserves_draws else None
 

@@ -85,7 +85,7 @@ class Tensors:
             self._state = [Watched(n, t, is_fixed=id(t) in fixed) for n, t in reachable.tensors]
             large = [watched for watched in self._state if watched.is_large]
             copied = [watched for watched in self.inputs if watched.is_large]
-            if history.writes_unseen:
+            if history.writes_unseen or (reachable.has_compiled_code and not history.is_learnt):
                 copied += large
             else:
                 # Compiled code may overwrite an activation. Its gradient will take as much as a copy.
@@ -197,6 +197,11 @@ class Tensors:
             finally:
                 journal.undo(recorder.parts)
                 recorder.parts.clear()
+
+
+def is_copied(tensor: torch.Tensor) -> bool:
+    """Returns whether each region that can reach a tensor takes a copy of it."""
+    return type(tensor) is torch.Tensor and _has_data(tensor) and tensor.nbytes <= _SMALL_BYTES
 
 
 def _once_made(watched: Watched) -> Watched:

@@ -13,6 +13,7 @@ from collections.abc import Collection
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from remat._torch import replay
 from remat.eager.state.tables import Cell, ClassAttributes
 
 _MAX_CALLS = 5  # from the region's function to a helper
@@ -22,6 +23,7 @@ _MAX_KNOWN = 512
 class Variables(NamedTuple):
     tables: list[tuple[Any, list[str]]]  # each with the keys that are named
     names: frozenset[str]  # all that the code uses, of attributes too
+    has_compiled_code: bool
 
 
 _known: dict[frozenset[int], tuple[object, Variables]] = {}
@@ -45,6 +47,7 @@ class _Search:
         self._tables: dict[int, Any] = {}
         self._keys: dict[int, dict[str, None]] = defaultdict(dict)
         self._seen: set[int] = set()
+        self._has_compiled_code = False
         for kind in classes:
             self._follow(kind)
 
@@ -57,7 +60,7 @@ class _Search:
             for table in list(self._namespaces.values()):
                 self._look_up(table, [name for name in list(table) if name in self._names])
         tables = [(self._tables[key], list(names)) for key, names in self._keys.items()]
-        return Variables(tables, frozenset(self._names))
+        return Variables(tables, frozenset(self._names), self._has_compiled_code)
 
     def _look_up(self, table: Any, names: list[str], stored: Collection[str] = ()) -> None:
         data = [name for name in names if not self._follow(table[name])]
@@ -75,6 +78,7 @@ class _Search:
             return True
         self._seen.add(id(value))
         if kind is FunctionType:
+            self._has_compiled_code |= replay.is_compiled(value)
             if is_users_package(value.__globals__.get("__name__")):
                 self._scopes.append((value.__globals__, value.__code__))
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
