@@ -5,10 +5,12 @@ length. So a short step gives a first guess, which is lowered until a step is se
 """
 
 import gc
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from transformers import masking_utils
 
 import remat
 from bench.budgets import llama_8b_model
@@ -75,7 +77,9 @@ def _by_hand(model, budget):
         return F.cross_entropy(llama.lm_head(hidden).float(), labels, reduction="sum")
 
     def loss_of(ids):
-        hidden = llama.model(ids).last_hidden_state[0, :-1]
+        # The dry GPU cannot tell that no sequences are packed, and would get a square mask for them.
+        with mock.patch.object(masking_utils, "find_packed_sequence_indices", return_value=None):
+            hidden = llama.model(ids).last_hidden_state[0, :-1]
         chunks = zip(hidden.split(ROUND), ids[0, 1:].split(ROUND), strict=True)
         return sum(checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks) / len(
             hidden
