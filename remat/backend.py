@@ -119,9 +119,12 @@ class Backend:
 
     def report(self) -> Report:
         """Describes the plans for a step like the latest or, with no budget, of every graph so far."""
-        planned = self._given_up.sources if self._given_up else ()
         fallbacks = (EagerReport(*each) for each in self._coverage.fallbacks.collect())
-        eager = (each for each in fallbacks if each.source not in planned)
+        eager = (
+            each
+            for each in fallbacks
+            if not (self._given_up and self._given_up.covers(each.source))
+        )
         calls, step = self._plans()
         graphs = (_placed(*call, count) for call, count in Counter(calls).items())
         return Report(tuple(graphs), step, tuple(eager))

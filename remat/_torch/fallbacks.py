@@ -1,9 +1,10 @@
 """Finds the functions that Dynamo has given up on, and keeps other backends from being the reason."""
 
 import contextlib
+import dis
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CodeType
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import callback_handler, convert_frame, utils
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.resume_execution import ContinueExecutionCache
 
 from remat._torch.autograd import describe_graph_break
 
@@ -55,9 +57,23 @@ def source_of(code: CodeType) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}"
 
 
-def is_skipped(code: CodeType) -> bool:
-    """Returns whether Dynamo has set out to compile a function, for any backend, and never has."""
-    return code in convert_frame.input_codes and not _cache_entries(code)
+def left_eager(failed: Container[str]) -> set[CodeType]:
+    """Returns the functions that Dynamo runs eagerly, for any backend: whole, or from a graph break on.
+
+    `failed` are the sources of known failures. What follows a break is also skipped if it has no op,
+    so it counts only if it has a loop, in which Dynamo cannot break a graph.
+    """
+    found = set()
+    for code in _compiled_functions():
+        resumed = ContinueExecutionCache.generated_code_metadata.get(code)
+        is_skipped = not _cache_entries(code) and (resumed is None or _has_a_loop(code))
+        if is_skipped or source_of(code) in failed:
+            found.add(resumed.code if resumed else code)
+    return found
+
+
+def _has_a_loop(code: CodeType) -> bool:
+    return any(each.opname == "FOR_ITER" for each in dis.get_instructions(code))
 
 
 def is_disabled(module: torch.nn.Module) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -49,10 +50,10 @@ class GivenUp:
         self._costs = functools.cache(lambda device: Costs(model_of(device)))
         self._frames_seen, self._is_in_call = -1, False
 
-    @property
-    def sources(self) -> set[str]:
-        """Returns where each block's `forward` is defined."""
-        return {fallbacks.source_of(code) for code in map(_code_of, self._forwards) if code}
+    def covers(self, source: str) -> bool:
+        """Returns whether a "file:line" is in the `forward` of one of these blocks."""
+        codes = set(filter(None, map(_code_of, self._forwards)))
+        return any(source == f"{c.co_filename}:{line}" for c in codes for *_, line in c.co_lines())
 
     @contextlib.contextmanager
     def planned(self) -> Iterator[None]:
@@ -78,7 +79,9 @@ class GivenUp:
 
     def _find_more(self) -> dict[nn.Module, Callable[..., Any]]:
         """Returns what is to replace the `forward` of each block that has not been found before."""
-        failed = {source for _, source, _ in self._coverage.fallbacks.collect()}
+        failed = fallbacks.left_eager(
+            {source for _, source, _ in self._coverage.fallbacks.collect()}
+        )
         if not (eager := set(_eager_modules(self._model, failed)) - {self._model, *self._forwards}):
             return {}
         try:
@@ -121,16 +124,15 @@ def _code_of(module: nn.Module) -> Any:
 
 
 def _eager_modules(
-    module: nn.Module, failed: set[str], *, is_called_eagerly: bool = False
+    module: nn.Module, failed: set[CodeType], *, is_called_eagerly: bool = False
 ) -> Iterator[nn.Module]:
     """Yields the modules that Dynamo leaves alone. Of PyTorch's own it compiles none by itself."""
     if fallbacks.is_disabled(module):
         yield module
         yield from (each for each in module.modules() if has_children(each))
         return
-    code = _code_of(module)
     if not _is_pytorchs(module):
-        is_called_eagerly = fallbacks.is_skipped(code) or fallbacks.source_of(code) in failed
+        is_called_eagerly = _code_of(module) in failed
         yield from [module] * is_called_eagerly
     elif is_called_eagerly and has_children(module) and all(map(_is_pytorchs, module.modules())):
         yield module

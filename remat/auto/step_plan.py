@@ -19,8 +19,7 @@ from remat.plan.allocate import Allocation
 from remat.plan.objective import Usage
 from remat.report.records import Holding
 from remat.report.report import Report
-
-_AIM_IF_SIZES_VARY = 0.97  # of the budget, as when a router picks the tokens for each expert
+from remat.runtime.step_plan import AIM_IF_SIZES_VARY
 
 Key = tuple[str, int]
 """A block's path, and how often it has run before in the step."""
@@ -99,7 +98,7 @@ def plan_step(
     limit = least = max(trace.load(lean))
     if not isinstance(budget, Least):
         limit = budget.count if isinstance(budget, Bytes) else budget.of(max(trace.load(plain)))
-    aim = int(_AIM_IF_SIZES_VARY * limit) if recording.has_sizes_from_data else limit
+    aim = int(AIM_IF_SIZES_VARY * limit) if recording.has_sizes_from_data else limit
     allocation = Allocation(trace, lean, aim)
     # A block that is not nested saves a whole replay, so that comes before what any could save.
     plans = [

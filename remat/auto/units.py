@@ -124,6 +124,7 @@ class BlockUnit:
         with recorder, setting("on_save", recorder.note_saved):
             outputs = run_block(with_parts(call), LEAN, planned, block.folder, recorder)
         recorder.end_block(numbers := range(first, autograd.next_node_number()))
+        block.has_sizes_from_data |= recorder.has_sizes_from_data
         last = _last_nodes(outputs, first)
         for node in eager_estimate.ancestors(last, lambda n: autograd.node_number(n) in numbers):
             node.register_prehook(recorder.before_node)

@@ -229,6 +229,7 @@ class _Builder:
             replay_inputs=replay_inputs,
             offload_ban=self.target.offload.ban(joint, node, results),
             in_place=self.allocator.bound(in_place),
+            fuses=self.fusion.kind(node) is Kind.POINTWISE,
         )
         if configs:
             op = replace(op, configs=configs).with_config(configs[0])

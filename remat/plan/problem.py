@@ -71,6 +71,9 @@ class Op:
     recompute_ban: Ban = Ban.NONE
     replay_inputs: tuple[int, ...] = ()  # read by later occurrences only, such as an RNG state
     in_place: int = 0  # bytes of its outputs that may overwrite inputs that die with it
+    fuses: bool = (
+        False  # whether it is elementwise code, which joins a neighbour with the same input
+    )
     configs: tuple[ChunkConfig, ...] = ()  # of a loop, from the fewest slices to the most
     config: ChunkConfig | None = None  # the one that its cost and scratch are for
     offload_ban: Ban = Ban.HARD

@@ -91,10 +91,17 @@ def finishing_times(problem: Problem, schedule: Schedule) -> list[float]:
 
 
 def check(problem: Problem, schedule: Schedule) -> Simulation:
-    """Simulates a schedule, and raises unless it runs the whole graph and obeys every hard ban."""
+    """Simulates a schedule, and raises unless it runs the whole graph and obeys every hard ban.
+
+    Ops first run in the problem's order. Only those that could run again, having no effect, may swap.
+    """
     runs = Counter(schedule)
-    if list(runs) != list(range(len(problem.ops))):
-        raise InvalidScheduleError("the first occurrences are not the problem's ops, in order")
+    if sorted(runs) != list(range(len(problem.ops))):
+        raise InvalidScheduleError("the schedule does not run each of the problem's ops")
+    for position, (index, highest) in enumerate(zip(runs, accumulate(runs, max), strict=True)):
+        is_pinned = problem.ops[index].recompute_ban is Ban.HARD or index == problem.boundary
+        if is_pinned and not position == index == highest:
+            raise InvalidScheduleError(f"an op has changed places with {problem.ops[index].name}")
     for index, op in enumerate(problem.ops):
         if runs[index] > 1 and (op.recompute_ban is Ban.HARD or index == problem.boundary):
             raise InvalidScheduleError(f"{op.name} may run only once")

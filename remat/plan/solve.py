@@ -12,6 +12,7 @@ from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
 from remat.plan import objective as goals
+from remat.plan.derivatives import beside_derivatives
 from remat.plan.objective import Objective, Usage
 from remat.plan.problem import Ban, Op, Problem, Schedule
 from remat.plan.search import fastest, fitting, floor, nearest, smallest
@@ -52,6 +53,9 @@ class Solution:
     problem: Problem  # with the slices of each loop chosen, and the ops that are offloaded
     schedule: Schedule
     limit: int | None = 0  # up to which tensors in flight may raise the peak
+    shared: float = (
+        0.0  # the time that recomputed ops save by running in their derivatives' kernels
+    )
 
     @cached_property
     def _overlapped(self) -> tuple[Simulation, TransferSchedule]:
@@ -71,7 +75,8 @@ class Solution:
 
     @property
     def added_cost(self) -> float:
-        return self.simulation.added_cost + self.problem.surcharge + self.transfers.seconds
+        recomputing = self.simulation.added_cost - self.shared
+        return recomputing + self.problem.surcharge + self.transfers.seconds
 
     @cached_property
     def price(self) -> float:
@@ -105,10 +110,12 @@ def solve(candidates: Candidates, objective: Objective) -> Solution | None:
             lean = chain(candidates.by_width, candidates.by_class, candidates.in_two_passes)
             return _least(lean, _saving_nothing, _saving_nothing)
         case goals.PeakLimit(peak):
-            return _cheapest(candidates, peak, whole.loss_room) or _nearest(candidates, peak)
+            found = _cheapest(candidates, peak, whole.loss_room)
+            return _fused(found, peak) if found else _nearest(candidates, peak)
         case goals.PeakAndSavedLimit(peak, saved, rough):
             room = max(peak - saved - sum(_at_boundary(whole)), 0)
-            return _cheapest(candidates, peak, room, rough=rough)
+            found = _cheapest(candidates, peak, room, rough=rough)
+            return found and _fused(found, peak)
         case goals.InMicroBatches(limit, is_last_resort):
             problems = [
                 *candidates.in_one_pass,
@@ -127,6 +134,14 @@ def run_once(whole: Problem) -> Solution:
 
 def _unbudgeted(whole: Problem) -> Solution:
     return Solution(whole, fastest(whole), limit=None)
+
+
+def _fused(solution: Solution, budget: int) -> Solution:
+    """Spends the room that is left on fusing. Transfers take that room, if there are any."""
+    if any(op.reload is not None for op in solution.problem.ops):
+        return solution
+    schedule, shared = beside_derivatives(solution.problem, solution.schedule, budget)
+    return replace(solution, schedule=schedule, shared=shared) if shared else solution
 
 
 def _nearest(candidates: Candidates, budget: int) -> Solution:

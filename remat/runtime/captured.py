@@ -42,6 +42,7 @@ class CapturedGraph:
     adds_in_place: bool = False  # whether backward adds their gradients to their `.grad`
 
     saves_in_python = False  # where a search of the heap finds it
+    has_sizes_from_data = False  # which no plan has a bound on
 
     def __post_init__(self) -> None:
         self.habit = Habit.UNKNOWN

@@ -32,7 +32,15 @@ from remat.runtime.shapes import FULL_HEADROOM, Sizes, volume
 from remat.runtime.sole_graph import LOSS_TERMS, plan_with_headroom
 from remat.runtime.split import Gradients
 from remat.runtime.split_report import joined
-from remat.runtime.step_plan import Call, Key, ObservedStep, Overrun, ProfiledStep, StepPlan
+from remat.runtime.step_plan import (
+    AIM_IF_SIZES_VARY,
+    Call,
+    Key,
+    ObservedStep,
+    Overrun,
+    ProfiledStep,
+    StepPlan,
+)
 
 # Sizes that keep coming get a plan of their own, if theirs was made for larger ones. The first few such
 # plans are exact. If more are needed the sizes evidently drift, and the plans get a little headroom.
@@ -283,7 +291,9 @@ class StepPlanCache:
         if isinstance(self._budget.resolve(0), Least):
             limit = trace.certain_peak(profiled.usages)
         sites = [CallSite(call.plan.usage, call.unit) for call in calls]
-        chosen = assign_plans(trace, sites, limit, prepares=compiles)
+        varies = any(call.key[0].has_sizes_from_data for call in calls)
+        aim = int(AIM_IF_SIZES_VARY * limit) if varies else limit
+        chosen = assign_plans(trace, sites, aim, prepares=compiles)
         plans = [call.plan for call in calls]
         preview = functools.cache(lambda unit, objective: unit.preview(objective))
         for index, objective in chosen.items():

@@ -16,6 +16,8 @@ from remat.runtime.meter import Reading
 from remat.runtime.shapes import Sizes, covers
 from remat.runtime.step import Event, Kind, peak_of
 
+AIM_IF_SIZES_VARY = 0.97  # of the budget, as when a router picks the tokens for each expert
+
 Key: TypeAlias = tuple[CapturedGraph, int]
 """A graph, and how often it has run before in the step."""
 

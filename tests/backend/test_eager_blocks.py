@@ -177,9 +177,9 @@ def test_a_mixture_of_experts_inside_compiled_blocks():
     class Experts(nn.ModuleList):
         def forward(self, x):
             choices, out = x[:, :2].argmax(1), torch.zeros_like(x)
-            for number, expert in enumerate(self):
+            for number in choices.unique().tolist():  # which breaks the graph before the loop
                 chosen = (choices == number).nonzero()[:, 0]
-                out = out.index_add(0, chosen, expert(x[chosen])) if len(chosen) else out
+                out = out.index_add(0, chosen, self[number](x[chosen]))
             return out
 
     class Layer(nn.Module):

@@ -17,6 +17,7 @@ import torch
 from remat._torch import SAC_IGNORED_OPS, autograd, is_view_op, storage_id
 from remat.device.digest import digests
 from remat.eager.modes import Mode, tensors_in
+from remat.eager.samples import differ
 from remat.ops import name_of
 
 aten = torch.ops.aten
@@ -150,7 +151,7 @@ class Recorder(Mode):
         with autograd.Unobserved():
             for journal, reads in self.reads.items():
                 shared = ((now, journal.reads.get(key, now)) for key, now in reads.items())
-                if any(now.ne(then).any() for now, then in shared):
+                if any(differ(now, then) for now, then in shared):
                     return journal
         return None
 
