@@ -17,6 +17,7 @@ from remat._torch.snapshot import CompileSnapshot
 from remat.auto.given_up import GivenUp
 from remat.budget import Budget, Bytes, Least
 from remat.capture.annotate import Annotator
+from remat.capture.lookups import tie_indices_to_rows
 from remat.capture.remap import FqnRemap, FqnRemaps
 from remat.compile.driver import Code, CompiledPlan, Source
 from remat.compile.options import Options
@@ -98,6 +99,14 @@ class Backend:
         budget = pickling.plain_budget(self._budget)
         return pickling.reduced("backend", self._policy, budget, self._model, asdict(self.options))
 
+    @property
+    def has_budget(self) -> bool:
+        return self._budget is not None
+
+    @property
+    def model_is_training(self) -> bool:
+        return self._model is not None and self._model.training
+
     def coverage_for(self, options: object) -> Coverage:
         """Returns what is told of each call of a function that was compiled with this."""
         return self._coverage
@@ -141,6 +150,8 @@ class Backend:
     def _compile(
         self, gm: fx.GraphModule, inputs: Sequence[Any], chosen: Collection[str]
     ) -> Callable[..., Any]:
+        if self.options.slicing:
+            tie_indices_to_rows(gm)
         draws_as_eager = self.options.compiler == "aten" or settings.draws_as_eager()
         annotator = Annotator(gm, inputs, self._policy, self._model, draws_as_eager=draws_as_eager)
         sites = annotator.sites(FqnRemap()) if annotator.may_need_gradients else []
@@ -155,7 +166,7 @@ class Backend:
         if self._budget is None:
             return self.options.target().compile_unpartitioned(gm, inputs, sites)
         unplanned = UnplannedGraph(gm, inputs)  # before the compiler changes the graph
-        if self.options.slicing and not (sites or unplanned.holds_backward):
+        if self.options.slicing and not unplanned.holds_backward:
             sliced = SlicedToFit(gm, inputs, unplanned, self.options.target())
 
             def code_for(sizes: Sizes) -> tuple[Code, int]:

@@ -21,9 +21,12 @@ FORMAT_VERSION = 2
 _PLACES = {
     "backend": "remat.pickling:_backend",
     "registered_backend": "remat.registered:RegisteredBackend",
-    "compiled_forward": "remat.huggingface:_Forward",
+    "compiled_forward": "remat.huggingface.forward:Forward",
     "watcher": "remat._torch.calls:Watcher",
-    "replicate": "remat.huggingface:_replicate",
+    **{
+        name: f"remat.huggingface.attachment:{name}"
+        for name in ("replicate", "train", "before_call")
+    },
     "eager_controller": "remat.pickling:_eager_controller",
     "eager_forward": "remat.auto.blocks:unpickled_forward",
     "checkpointed_forward": "remat.strategies.config:_forward",

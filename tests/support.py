@@ -128,6 +128,19 @@ def matmuls_in_backward(output):
     return runs_in_backward(output, aten.addmm.default)
 
 
+def measure_steps(trainer):
+    """Returns a list that gets the peak of each pass that a `transformers.Trainer` takes."""
+    peaks, training_step = [], trainer.training_step
+
+    def measured(*args, **kwargs):
+        losses = []
+        peaks.append(peak_bytes(lambda: losses.append(training_step(*args, **kwargs))))
+        return losses[0]
+
+    trainer.training_step = measured
+    return peaks
+
+
 def runs_in_backward(output, op):
     """How often `op` really runs. The profiler also counts a call that is cut short."""
 

@@ -1,6 +1,8 @@
 """The entry point, Hugging Face and Lightning, each against the real library."""
 
 import copy
+import functools
+import os
 import pickle
 import subprocess
 import sys
@@ -8,11 +10,12 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 import remat
 from remat import versions
-from tests.support import Stack, peak_bytes
+from tests.support import Stack, measure_steps, peak_bytes
 
 
 def test_the_backend_is_found_by_its_name_and_takes_options():
@@ -130,16 +133,89 @@ def test_an_error_names_the_checkpointing_that_was_left_on_and_gives_each_remedy
     model, ids = gpt2().train(), torch.randint(4096, (4, 32))
     model.config.use_cache = True  # as by default
     model.gradient_checkpointing_enable()
-    options = {"budget": "2MiB", "slicing": True, "compiler": "aten"}
-    remat.huggingface.compile_for_training(model, **options)
+    backend = remat.remat_backend(budget="2MiB", slicing=True, compiler="aten")
     with pytest.raises(remat.BudgetError, match="gradient_checkpointing_disable") as raised:
-        model(ids, labels=ids).loss.backward()
+        torch.compile(model, backend=backend)(ids, labels=ids).loss.backward()
     assert str(raised.value).count("return only") <= 1
 
-    model.gradient_checkpointing_disable()
-    torch.compiler.reset()
-    remat.huggingface.compile_for_training(model, **options)
+
+def test_checkpointing_that_was_left_on_is_taken_over():
+    model, ids = gpt2().train(), torch.randint(4096, (4, 32))
+    model.transformer.wte.requires_grad_(False)
+    model.gradient_checkpointing_enable()
+    backend = remat.huggingface.compile_for_training(model, budget="1GiB", compiler="aten")
     model(ids, labels=ids).loss.backward()
+    (graph,) = backend.report().graphs
+    assert not graph.added_compute
+    assert model.is_gradient_checkpointing
+    assert model.transformer.wte(ids).requires_grad
+
+
+def test_a_mixture_of_experts_keeps_its_small_outputs_and_one_graph():
+    config = transformers.MixtralConfig(
+        vocab_size=64, hidden_size=16, intermediate_size=16, num_hidden_layers=1,
+        num_attention_heads=2, num_key_value_heads=2, num_local_experts=2,
+        experts_implementation="batched_mm",
+    )  # fmt: skip
+    plain, ids = transformers.MixtralForCausalLM(config).train(), torch.randint(64, (2, 8))
+    backend = remat.huggingface.compile_for_training(ours := copy.deepcopy(plain), compiler="aten")
+    expected, output = (m(ids, labels=ids, output_router_logits=True) for m in (plain, ours))
+    assert list(output) == ["loss", "aux_loss", "router_logits"]
+    torch.testing.assert_close(dict(output), {name: expected[name] for name in output})
+    assert len(backend.report().graphs) == 1
+
+
+def own_loss(outputs, labels, num_items_in_batch=None):
+    return F.cross_entropy(outputs.logits.flatten(0, 1), labels.flatten(), label_smoothing=0.2)
+
+
+def trained(model, folder, data, loss=None, **options):
+    """Returns the losses of two steps under `Trainer`, and the peak of the second."""
+    arguments = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=4, max_steps=2, learning_rate=0.01, logging_steps=1,
+        use_cpu=True, disable_tqdm=True, save_strategy="no", **options,
+    )  # fmt: skip
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, compute_loss_func=loss)
+    peaks = measure_steps(trainer)
+    trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history[:2]], peaks[-1]
+
+
+@pytest.mark.parametrize("options", [{"label_smoothing_factor": 0.1}, {"loss": own_loss}])
+def test_a_trainers_own_loss_is_sliced(options, tmp_path):
+    plain, logits = gpt2(), 4 * 128 * 4096 * 4
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(4096, (8, 128))]
+    ours = copy.deepcopy(plain)
+    remat.huggingface.compile_for_training(ours, budget=logits // 2, slicing=True, compiler="aten")
+    (expected, _), (losses, peak) = (trained(m, tmp_path, data, **options) for m in (plain, ours))
+    assert losses == pytest.approx(expected, rel=1e-5)
+    assert peak <= logits // 2
+
+
+def test_a_backend_has_a_name_that_trainer_takes(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # in which `Trainer` may leave the name
+    model, backend = gpt2(), remat.remat_backend(budget="1GiB", compiler="aten")
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(4096, (8, 16))]
+    trained(model, tmp_path, data, torch_compile_backend=remat.huggingface.backend_name(backend))
+    assert backend.report().graphs
+
+
+def test_a_forward_that_is_put_in_later_is_compiled_and_one_that_wraps_is_left():
+    model, ids = gpt2(), torch.randint(4096, (1, 8))
+    own = model.forward
+    remat.huggingface.compile_for_training(model, compiler="aten")
+    compiled = model.forward
+    model.forward = wrapper = functools.wraps(compiled)(lambda **inputs: compiled(**inputs))
+    assert model.train().forward is wrapper
+
+    model.forward = lambda **inputs: own(**inputs)
+    with pytest.warns(UserWarning, match="has replaced the model's forward"):
+        model.train()
+    assert model(input_ids=ids, labels=ids).logits is None
+
+    model.forward = model.forward.original
+    with pytest.warns(UserWarning, match="no policy or budget"):
+        assert model(input_ids=ids, labels=ids).logits is not None
 
 
 def test_remats_checkpoint_serves_as_a_models_own():

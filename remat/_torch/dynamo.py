@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._dynamo import register_backend
 from torch._dynamo.eval_frame import OptimizedModule, reset_code
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX

@@ -57,8 +57,7 @@ class Annotator:
         self._gm, self._policy = gm, policy
         self._regions, self._paths = dissolve_regions(gm), FqnResolver(model, dynamo.frame_variable)
         self.may_need_gradients = _may_need_gradients(gm)
-        if self.may_need_gradients:
-            drop_causal_masks(gm, keeps_draws=draws_as_eager)
+        drop_causal_masks(gm, keeps_draws=draws_as_eager)
         gm.graph.lint()
         self._annotations: dict[fx.Node, Annotation] = {}
         for node in gm.graph.nodes:

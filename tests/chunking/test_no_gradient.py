@@ -49,6 +49,29 @@ def test_it_still_draws_and_writes_as_eager_does():
 
 
 @torch.no_grad()
+def test_a_view_of_a_weight_does_not_pass_for_a_gradient():
+    weight, x = torch.randn(4096, 8, requires_grad=True), torch.randn(512, 8)
+    backend = remat.remat_backend(budget="1MiB", slicing=True, compiler="aten")
+    score = torch.compile(lambda: (x @ weight.T).logsumexp(-1), backend=backend)
+    torch.testing.assert_close(score(), (x @ weight.T).logsumexp(-1))
+    assert peak_bytes(score) <= 2**20
+
+
+@torch.no_grad()
+def test_labels_whose_length_varies_apart_from_the_inputs_are_sliced_with_them():
+    def scores(x, labels):
+        return (x @ weight).log_softmax(-1).gather(-1, labels[:, None])
+
+    weight = torch.randn(8, 4096)
+    backend = remat.remat_backend(budget="1MiB", slicing=True, compiler="aten")
+    score = torch.compile(scores, backend=backend)
+    for length in (300, 400):
+        batch = torch.randn(length, 8), torch.randint(4096, (length,))
+        torch.testing.assert_close(score(*batch), scores(*batch))
+    assert peak_bytes(lambda: score(*batch)) <= 2**20
+
+
+@torch.no_grad()
 def test_one_that_cannot_fit_runs_and_warns():
     teacher, x = Head(), tokens()
     teacher.loss = lambda head, logits, ids: logits
