@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from remat.budget import Fit, parse_budget
+from remat.budget import Fit, parse_budget, parse_size
 from remat.device.memory import main_device
 from remat.offload.files import checked_folder
 from remat.policy.answers import PolicyLike, as_policy
@@ -70,6 +70,13 @@ def explain(
     device: torch.device | str | None = None,
     optimizer: str = "adam",
     progress: Callable[[str], None] | None = None,
+    device_memory: int | str | None = None,
+    largest: str | None = None,
+    lora: int | str | os.PathLike[str] | None = None,
+    autocast: torch.dtype | None = None,
+    accumulate: bool = False,
+    shards: int = 1,
+    quantize: int | None = None,
 ) -> Report:
     """Reports on a training step of `model(*args, **kwargs)`, which is neither run nor allocated.
 
@@ -79,22 +86,39 @@ def explain(
         device: Where the step would run. By default that is the model's device, or if that is meta, this
             machine's accelerator or CPU. A GPU need not be present.
         optimizer: "adam", "momentum" or "sgd", for two, one or no tensors of state for each weight.
+            "adam8bit" and "momentum8bit" keep theirs in a byte each.
         progress: Called with the name of each stage as it begins.
+        device_memory: A size such as "24GiB", in place of a budget, which is then what is left of it.
+        largest: "batch" or "seq", to find the most that fits, and report on that. It varies the inputs'
+            dimension 0 or 1, or those that `torch._dynamo.mark_dynamic` has marked.
+        lora: A rank, or a saved adapter's folder, to train LoRA layers and freeze the rest.
+        autocast: The dtype to compute in.
+        accumulate: Whether gradients are summed over several passes.
+        shards: The number of devices that FSDP2 divides the model among.
+        quantize: 4 or 8, for the bits in which frozen linear layers are stored.
     """
     options = _options(compiler, slicing, offload_dir, measure_costs=False, cpu_offload=False)
     model = getattr(model, "_orig_mod", model)
     check_model(model)
-    from remat import dry_run
-    from remat.runtime.optimizers import STATES_PER_WEIGHT
+    from remat.dry_run import answer
+    from remat.dry_run.inputs import Inputs
+    from remat.dry_run.question import Question
+    from remat.dry_run.training import Training
 
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, (tuple, list)) or not isinstance(kwargs or {}, Mapping):
         raise TypeError("pass the model's inputs as a tuple of args, or a dict as kwargs=")
-    if optimizer not in STATES_PER_WEIGHT:
-        raise ValueError(f'optimizer={optimizer!r} is unknown. Pass "adam", "momentum" or "sgd".')
-    asked = as_policy(policy), parse_budget(budget), options, _target_device(model, device)
-    question = dry_run.ExplainOptions(*asked, optimizer, progress or (lambda stage: None))
-    return dry_run.explain(model, args, kwargs or {}, question)
+    question = Question(
+        as_policy(policy),
+        parse_budget(budget),
+        options,
+        _target_device(model, device),
+        Training(optimizer, lora, autocast, accumulate, shards, quantize),
+        None if device_memory is None else parse_size(device_memory),
+        largest,
+        progress or (lambda stage: None),
+    )
+    return answer.explain(model, Inputs(tuple(args), dict(kwargs or {})), question)
 
 
 def remat_partition_fn(

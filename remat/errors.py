@@ -1,5 +1,7 @@
 """What remat raises, and what it warns with."""
 
+import textwrap
+
 import torch.utils.checkpoint
 
 
@@ -33,3 +35,9 @@ class OffloadError(RematError):
 
 class AnswerTypeError(TypeError):
     """A policy returned junk. Its own class tells it from a bug inside the compiler."""
+
+
+def in_one_line(error: BaseException) -> str:
+    """Returns another library's error as a sentence of moderate length."""
+    text = textwrap.shorten(f"{type(error).__name__}: {error}", width=300, placeholder=" ...")
+    return text if text.endswith((".", "?")) else f"{text}."

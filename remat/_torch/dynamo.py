@@ -190,6 +190,26 @@ def has_declared_limit(tensor: object, dim: int) -> bool:
     return any(each.dim == dim and each.max is not None for each in ranges)
 
 
+def marked_dims(tensor: torch.Tensor) -> dict[int, int | None]:
+    """Returns the dimensions that `mark_dynamic` has been given, each with its limit if it has one."""
+    return {each.dim: each.max for each in getattr(tensor, "_dynamo_dynamic_range", ())}
+
+
+def maybe_mark_dynamic(tensor: torch.Tensor, dims: list[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int, most: int | None) -> None:
+    torch._dynamo.mark_dynamic(tensor, dim, min=most and 1, max=most)
+
+
+def needs_data(error: Exception) -> bool:
+    """Returns whether tracing has failed for want of a tensor's values."""
+    name = type(error).__name__
+    is_read = "DataDependent" in name or "DynamicOutputShape" in name
+    return is_read or "data-dependent" in str(error) or ".numpy()" in str(error)
+
+
 def traced_number(node: fx.Node) -> int | float | None:
     """Returns what a symbolic number was when Dynamo traced it, unless that depends on data."""
     value = node.meta.get("example_value")

@@ -1,124 +1,97 @@
-"""Parses the command's arguments, runs it, and gives its output and exit status."""
+"""Runs the command, and gives its output and exit status."""
 
 import argparse
 import contextlib
+import gc
 import json
+import re
 import sys
 import time
-from collections.abc import Sequence
-from pathlib import Path
-
-import torch
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from remat.api import explain
-from remat.budget import Bytes, format_bytes, parse_budget
-from remat.cli.models import load
-from remat.errors import BudgetError, RematError
+from remat.cli.arguments import parser
+from remat.cli.models import Workload, load
+from remat.errors import RematError, in_one_line
+from remat.report.report import Report
 
-_DTYPES = ("float32", "bfloat16", "float16")
+_PASSED = (
+    *("budget", "device", "device_memory", "largest", "optimizer", "lora", "autocast", "shards"),
+    *("compiler", "slicing"),
+)
+_IN_PYTHON = re.compile(rf"\b({'|'.join(_PASSED)}|quantize)=(?:True|\"([^\"]*)\"|([\w.]+))")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = parser().parse_args(argv)
     try:
-        _explain(options)
+        # The model's own prints would spoil the JSON.
+        with contextlib.redirect_stdout(sys.stderr), _rarely_collecting():
+            report = _explain(options)
+        if options.html:
+            options.html.write_text(report.to_html(), encoding="utf-8", errors="backslashreplace")
     except (RematError, ValueError, OSError) as error:
-        print(f"remat: {error}".replace("slicing=True", "--slicing"), file=sys.stderr)
+        print(f"remat: {_with_flags(str(error))}", file=sys.stderr)
+        return 1
+    except Exception as error:  # from the model's code, or from PyTorch as it traces that
+        print(f"remat: cannot plan {options.model}: {in_one_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    if options.json:
+        print(json.dumps(report.to_dict()))
+    else:
+        text = report.details() if options.details else str(report)
+        print(text.replace("print(report.details())", "--details"))
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="remat", description="A rematerialization compiler.")
-    summary = "show whether a training step fits, and at what cost, without running it"
-    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "explain", help=summary, description=summary
-    )
-    add = command.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face id or folder, or module:function")
-    add("--batch", type=_count, default=1, help="samples in a step (default: 1)")
-    add("--seq", type=_count, default=512, help="tokens in a sample (default: 512)")
-    limit = command.add_mutually_exclusive_group().add_argument
-    limit("--budget", type=_budget, help="for the step: 40GiB, 50%%, or min")
-    limit("--device-memory", type=_size, metavar="SIZE", help="less weights and optimizer state")
-    add("--device", type=_device, help="to plan for, such as cuda (default: this machine's)")
-    add("--dtype", choices=_DTYPES, help="of the weights (default: the model's)")
-    add("--optimizer", choices=("adam", "momentum", "sgd"), default="adam")
-    add("--compiler", choices=("inductor", "aten"), default="inductor")
-    add("--slicing", action="store_true", help="let wide tensors, such as logits, be sliced")
-    add("--html", type=_writable, metavar="FILE", help="also write the report as a page")
-    add("--json", action="store_true", help="print JSON in place of the table")
-    return parser
-
-
-def _explain(options: argparse.Namespace) -> None:
-    from remat.dry_run import held_before
-
+def _explain(options: argparse.Namespace) -> Report:
     started = time.monotonic()
 
     def progress(stage: str) -> None:
         print(f"[{time.monotonic() - started:3.0f} s] {stage}", file=sys.stderr, flush=True)
 
-    with contextlib.redirect_stdout(sys.stderr):  # the model's own prints would spoil the JSON
-        progress(f"building {options.model}")
-        dtype = options.dtype and getattr(torch, options.dtype)
-        model, args, kwargs = load(options.model, options.batch, options.seq, dtype)
-        budget = options.budget
-        if options.device_memory is not None:
-            budget = _what_is_left(options.device_memory, *held_before(model, options.optimizer))
-        passed = {n: getattr(options, n) for n in ("device", "optimizer", "compiler", "slicing")}
-        report = explain(model, args, kwargs, budget=budget, progress=progress, **passed)
-    print(json.dumps(report.to_dict()) if options.json else report)
-    if options.html:
-        options.html.write_text(report.to_html(), encoding="utf-8", errors="backslashreplace")
+    workload = load(options.model, options.batch, options.seq, options.dtype, options.largest)
+    report = explain(
+        workload.model,
+        workload.args,
+        workload.kwargs,
+        **{name: getattr(options, name) for name in _PASSED},
+        accumulate=options.accumulate > 1,
+        quantize=options.quantize or (workload.bits if options.lora else None),
+        progress=progress,
+    )
+    return _as_loaded(report, workload)
 
 
-def _what_is_left(memory: int, weights: int, states: int) -> str:
-    if memory <= weights + states:
-        raise BudgetError(
-            f"weights ({format_bytes(weights)}) and optimizer state ({format_bytes(states)}) leave "
-            f"nothing of {format_bytes(memory)} for the step. Train fewer parameters, shard them, or "
-            "try --dtype bfloat16 or --optimizer sgd."
-        )
-    return f"{memory - weights - states}B"
+def _as_loaded(report: Report, workload: Workload) -> Report:
+    """Adds the notes on how a model was built, and the line that trains it as it was planned."""
+    assert report.outlook
+    line = report.outlook.line
+    if workload.is_from_config:
+        arguments = line.partition("remat_backend(")[2].removesuffix("))")
+        line = f"remat.huggingface.compile_for_training({f'model, {arguments}'.rstrip(', ')})"
+    notes = *workload.notes, *report.outlook.notes
+    return replace(report, outlook=replace(report.outlook, line=line, notes=notes))
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
+def _with_flags(message: str) -> str:
+    """Rewrites the arguments that a message names, such as `largest="seq"`, as flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        return f"--{match[1].replace('_', '-')} {match[2] or match[3] or ''}".rstrip()
+
+    return _IN_PYTHON.sub(flag, message)
 
 
-def _budget(text: str) -> int | float | str:
-    value: int | float | str = text
-    with contextlib.suppress(ValueError):
-        value = int(text) if text.isdecimal() else float(text)
+@contextlib.contextmanager
+def _rarely_collecting() -> Iterator[None]:
+    """Tracing makes millions of objects and little garbage, so most collections would be wasted."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
     try:
-        parse_budget(value)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-    return value
-
-
-def _size(text: str) -> int:
-    size = parse_budget(_budget(text))
-    if not isinstance(size, Bytes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 80GiB")
-    return size.count
-
-
-def _device(text: str) -> torch.device:
-    try:
-        return torch.device(text)
-    except RuntimeError as error:
-        message = f"{text!r} is not a device, such as cpu or cuda"
-        raise argparse.ArgumentTypeError(message) from error
-
-
-def _writable(text: str) -> Path:
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
-    return path
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 from typing import Any
 
 from torch import fx
 
-from remat._torch import aot
 from remat.chunking.rewrite import CHUNKED_KEY, LoopInfo
 from remat.compile import advice
+from remat.compile.holdings import at_peak
 from remat.compile.planner import Plan
 from remat.graph import nodes
 from remat.graph.joint import PROTECTS_KEY
@@ -19,17 +18,9 @@ from remat.plan.problem import Ban
 from remat.plan.simulate import finishing_times
 from remat.plan.solve import Solution, run_once
 from remat.policy.answers import OFFLOADS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
-from remat.report.records import Action, GraphReport, Holding, SliceReport, TensorReport
+from remat.report.records import Action, GraphReport, SliceReport, TensorReport
 
-_LARGEST_SHOWN = 4
 _MOMENTS = 160
-_GROUPS = _GRADIENTS, _OUTPUTS, _TANGENTS, _SCRATCH, _OTHERS = (
-    advice.GRADIENTS,
-    advice.OUTPUTS,
-    "gradients of the outputs",
-    "scratch space",
-    "other tensors",
-)
 
 
 def describe(plan: Plan, *, is_least: bool = False) -> GraphReport:
@@ -45,7 +36,7 @@ def describe(plan: Plan, *, is_least: bool = False) -> GraphReport:
         planning_seconds=plan.seconds,
         loss_room_bytes=advice.room_left(plan),
         tensors=tuple(_tensors(plan)),
-        at_peak=tuple(_at_peak(plan)),
+        at_peak=tuple(at_peak(plan)),
         caveats=tuple(advice.caveats(plan)),
         sizes={f"the data-dependent {name}": n for name, n in advice.data_dependent(plan).items()},
         sliced=tuple(_loops(plan)),
@@ -169,34 +160,3 @@ def _why_recomputed(plan: Plan, node: fx.Node) -> str:
     if answer is None:
         return "to fit the budget"
     return ("policy: " if answer in RECOMPUTES else "the budget overruled ") + answer.name
-
-
-def _at_peak(plan: Plan) -> list[Holding]:
-    """Returns what is held at the peak, largest first. The parts add up to the simulated peak."""
-    problem, simulation = plan.problem, plan.solution.simulation
-    op = problem.ops[plan.solution.schedule[simulation.peak_step]]
-    held = Counter({_SCRATCH: op.scratch})
-    for value in simulation.live_at(simulation.peak_step):
-        held[_label(plan, value)] += problem.sizes[value]
-    if overwritten := held.total() - simulation.peak:
-        held[_label(plan, op.outputs[0])] -= overwritten
-    tensors = [what for what, _ in held.most_common() if what not in _GROUPS]
-    held[_OTHERS] += sum(held.pop(what) for what in tensors[_LARGEST_SHOWN:])
-    return [Holding(what, size) for what, size in held.most_common() if size]
-
-
-def _label(plan: Plan, value: int) -> str:
-    node, joint = plan.lowered.sources[value], plan.lowered.joint
-    if node is None:
-        return _OTHERS
-    if aot.is_tangent(node):
-        return _TANGENTS
-    if plan.problem.values[value].returned:
-        return _OUTPUTS if node in joint.forward else _GRADIENTS
-    loop = nodes.producer_of(node).meta.get(CHUNKED_KEY)
-    if loop and loop.takes_gradients and value in plan.solution.simulation.saved:
-        return _GRADIENTS
-    annotation = joint.annotations[node]
-    what = annotation.name or annotation.op or node.name
-    what += "" if node in joint.forward else " (backward)"
-    return "  ".join(filter(None, (what, annotation.module, PurePath(annotation.source).name)))

@@ -1,5 +1,6 @@
 """Renders a report as HTML, with no script and nothing to fetch."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
@@ -7,10 +8,15 @@ from remat.budget import format_bytes
 from remat.report import table
 from remat.report.charts import curve_chart, memory_chart
 from remat.report.records import EagerReport, GraphReport, Holding, Outlook, Point, StepReport
+from remat.report.rows import HEADER, RIGHT_ALIGNED, Row, largest_and_rest
+from remat.report.verdict import on_device, verdict
 
 # Everything is under one class, and takes its text colour from around it, as a notebook needs.
 _STYLE = """
 .remat { font: 14px/1.45 system-ui, sans-serif; max-width: 1160px; overflow-wrap: anywhere }
+.remat h1 { font-size: 1.5em; line-height: 1.3; margin: 0 0 .3em }
+.remat pre { background: #8882; padding: .6em .8em; margin: .7em 0; white-space: pre-wrap }
+.remat summary { cursor: pointer; margin: .5em 0 }
 .remat h2 { font-size: 1.3em; margin: 1.2em 0 .3em }
 .remat h3 { font-size: 1em; margin: 1.1em 0 .3em }
 .remat p { margin: .2em 0 }
@@ -31,6 +37,7 @@ _STYLE = """
 .remat th, .remat td { padding: .2em .6em; text-align: left; border-bottom: 1px solid #8883 }
 .remat th { overflow-wrap: normal }
 .remat td.text { min-width: 7em }
+.remat .whole { white-space: nowrap }
 .remat .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
 .remat .share { width: 25% }
 .remat .bar { height: .8em; min-width: 1px; background: #2f7ed8 }
@@ -52,7 +59,10 @@ def fragment(
     outlook: Outlook | None,
 ) -> str:
     """Renders a report for a page or a notebook to embed. `graphs` are keyed by their titles."""
-    parts = _paragraphs(table.render_step(step).splitlines()) if step else []
+    answer = verdict(list(graphs.values()), step, outlook)
+    parts = [f"<h1>{escape(answer[0])}</h1>", *_paragraphs(answer[1:])] if answer else []
+    parts += [f"<pre>{escape(outlook.line)}</pre>"] if outlook and outlook.line else []
+    parts += _paragraphs(table.step_summary(step)) if step else []
     for title, graph in graphs.items():
         heading, *lines = table.summary(title, graph)
         notes = [f"note: {note}" for note in outlook.notes] if outlook else []
@@ -60,7 +70,7 @@ def fragment(
         panels = (f"<div><h3>{name}</h3>{html}</div>" for name, html in _panels(graph, outlook))
         parts += ['<div class="panels">', *panels, "</div>", *_tensors(graph)]
     parts += _paragraphs([] if graphs else [table.NO_GRAPH])
-    parts += _paragraphs(map(table.render_eager, eager))
+    parts += _paragraphs(map(table.eager_summary, eager))
     return f'<style>{_STYLE}</style><div class="remat">{"".join(parts)}</div>'
 
 
@@ -77,29 +87,43 @@ def _panels(graph: GraphReport, outlook: Outlook | None) -> Iterator[tuple[str, 
     yield "Added time against peak", curve_chart(curve, chosen) + caption
     yield "What makes up the peak", _bars(graph.at_peak)
     if outlook:
-        yield f"On {escape(outlook.device)}", _bars(table.on_device(outlook, graph.peak_bytes))
+        yield f"On {escape(outlook.device)}", _bars(on_device(outlook, graph.peak_bytes))
 
 
 def _bars(holdings: Sequence[Holding]) -> str:
     most = max((holding.bytes for holding in holdings), default=0) or 1
     rows = (
-        f'<tr><td>{escape(each.what)}</td><td class="number">{format_bytes(each.bytes)}</td>'
+        f'<tr><td>{_with_source_whole(each.what)}</td><td class="number">{format_bytes(each.bytes)}</td>'
         f'<td class="share"><div class="bar" style="width: {each.bytes / most:.1%}"></div></td></tr>'
         for each in holdings
     )
     return f"<table>{''.join(rows)}</table>"
 
 
+def _with_source_whole(what: str) -> str:
+    """Escapes a tensor's label, and keeps the file and line at its end from breaking in two."""
+    return re.sub(r"(?<=  )\S{1,40}:\d+$", r'<span class="whole">\g<0></span>', escape(what))
+
+
 def _tensors(graph: GraphReport) -> Iterator[str]:
+    shown, rest = largest_and_rest(graph)
+    if shown:
+        yield f"<h3>What happens to each module's tensors</h3>{_table(shown)}"
+    if rest:
+        yield f"<details><summary>{table.rest_summary(rest)}</summary>{_table(rest)}</details>"
+
+
+def _table(rows: Sequence[Row]) -> str:
+    kinds = dict.fromkeys(HEADER, "text") | dict.fromkeys(RIGHT_ALIGNED, "number")
+    kinds |= {"op": "whole", "source": "whole"}
+
     def line(tag: str, cells: Sequence[str]) -> str:
-        kinds = ("number" if name in table.RIGHT_ALIGNED else "text" for name in table.HEADER)
-        pairs = zip(kinds, cells, strict=True)
+        pairs = zip(kinds.values(), cells, strict=True)
         inner = "".join(f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for kind, cell in pairs)
         return f"<tr>{inner}</tr>"
 
-    if rows := table.rows(graph):
-        yield '<h3>What happens to each module\'s tensors</h3><div class="scroll"><table>'
-        yield from (line("th", table.HEADER), *(line("td", row) for row in rows), "</table></div>")
+    lines = line("th", HEADER), *(line("td", row.cells) for row in rows)
+    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
 
 
 def _paragraphs(lines: Iterable[str]) -> list[str]:

@@ -86,6 +86,16 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Largest:
+    """The largest batch or length that fits. It is 0 if none does."""
+
+    dimension: str
+    with_remat: int
+    without_remat: int
+    is_the_models_limit: bool  # and not the memory's
+
+
+@dataclass(frozen=True)
 class Outlook:
     """What `explain` adds to a report."""
 
@@ -94,6 +104,10 @@ class Outlook:
     optimizer_bytes: int
     curve: tuple[Point, ...]  # from the least peak to the fastest plan
     notes: tuple[str, ...]
+    memory_bytes: int | None = None  # of the device, if that was given
+    reserved_bytes: int = 0  # for the driver, the allocator's gaps and a dequantized weight
+    line: str = ""  # of Python, which trains under this plan
+    largest: Largest | None = None
 
 
 def from_plain(kind: Any, data: Any) -> Any:
@@ -108,6 +122,8 @@ def from_plain(kind: Any, data: Any) -> Any:
         return tuple(from_plain(arguments[0], item) for item in data)
     if origin is dict and isinstance(data, dict):
         return {key: from_plain(arguments[1], value) for key, value in data.items()}
+    if type(data) in (int, float) and not abs(data) < 2**63:  # which is so of NaN too
+        raise TypeError(f"found the number {data!r:.40}, which no report has")
     if (origin is Literal and data in arguments) or type(data) is kind:
         return data
     if kind is float and type(data) is int:

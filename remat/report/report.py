@@ -19,13 +19,14 @@ from remat.report.records import (
     TensorReport,
     from_plain,
 )
+from remat.report.verdict import verdict
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What remat planned for each graph that it has seen. It prints as a table."""
+    """What remat planned for each graph that it has seen. It prints as a verdict and a short table."""
 
     graphs: tuple[GraphReport, ...]
     step: StepReport | None = None
@@ -53,6 +54,10 @@ class Report:
     @property
     def sliced(self) -> list[SliceReport]:
         return [loop for graph in self.graphs for loop in graph.sliced]
+
+    def details(self) -> str:
+        """Returns the report as text with every row of its tables, however long or wide."""
+        return self._text(in_full=True)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as plain data, ready for `json.dump`."""
@@ -109,7 +114,16 @@ class Report:
         return page.fragment(self._titled, self.step, self.eager, self.outlook)
 
     def __repr__(self) -> str:
-        sections = [table.render_step(self.step)] if self.step else []
-        sections += [table.render(*titled) for titled in self._titled.items()] or [table.NO_GRAPH]
-        sections += [table.render_outlook(self.outlook, self.peak_bytes)] if self.outlook else []
-        return "\n\n".join([*sections, *map(table.render_eager, self.eager)])
+        return self._text(in_full=False)
+
+    def _text(self, *, in_full: bool) -> str:
+        sections = [table.wrapped(verdict(self.graphs, self.step, self.outlook))]
+        if self.outlook:
+            sections.append(self.outlook.line and f"    {self.outlook.line}")
+            sections.append(table.render_outlook(self.outlook, self.peak_bytes))
+        if self.step:
+            sections.append(table.wrapped(table.step_summary(self.step)))
+        graphs = [table.render(*titled, in_full=in_full) for titled in self._titled.items()]
+        sections += graphs or [table.wrapped([table.NO_GRAPH])]
+        sections.append(table.wrapped(map(table.eager_summary, self.eager)))
+        return "\n\n".join(filter(None, sections))

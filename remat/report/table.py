@@ -1,26 +1,17 @@
 """Renders a report as text."""
 
-from __future__ import annotations
-
-import re
+import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import PurePath
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 from remat.budget import format_bytes
-from remat.report.records import (
-    EagerReport,
-    GraphReport,
-    Holding,
-    Outlook,
-    SliceReport,
-    StepReport,
-    TensorReport,
-)
+from remat.report.records import EagerReport, GraphReport, Outlook, StepReport
+from remat.report.rows import HEADER, RIGHT_ALIGNED, Row, largest_and_rest, rows_of
+from remat.report.verdict import on_device
 
-HEADER = ("module", "op", "action", "count", "size", "reason", "source")
-RIGHT_ALIGNED = {"count", "size"}
+WIDTH = 100
+_SHORT_HEADER = ("module", "op", "count", "size", "source")
+_WIDEST = 24  # of an op or a source line, which leaves the rest for a module's path
 
 NO_GRAPH = (
     "remat has seen no training graph yet. Run a step with gradients enabled first. If you have, "
@@ -28,9 +19,15 @@ NO_GRAPH = (
 )
 
 
-def render(title: str, graph: GraphReport) -> str:
-    body = rows(graph)
-    return "\n".join(summary(title, graph) + (["", *_columns([HEADER, *body])] if body else []))
+def wrapped(lines: Iterable[str]) -> str:
+    return "\n".join(
+        textwrap.fill(line, WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines
+    )
+
+
+def render(title: str, graph: GraphReport, *, in_full: bool) -> str:
+    table = _all_rows(graph) if in_full else _largest_rows(graph)
+    return "\n\n".join(filter(None, [wrapped(summary(title, graph)), "\n".join(table)]))
 
 
 def summary(title: str, graph: GraphReport) -> list[str]:
@@ -58,94 +55,85 @@ def summary(title: str, graph: GraphReport) -> list[str]:
     return lines
 
 
-def render_step(step: StepReport) -> str:
+def step_summary(step: StepReport) -> list[str]:
     lines = [
         f"remat, whole step: peak {format_bytes(step.peak_bytes)}, "
         f"baseline {format_bytes(step.baseline_peak_bytes)}, budget {format_bytes(step.budget_bytes)}",
         f"up to {format_bytes(step.outside_bytes)} is held between graphs and by eager code",
     ]
-    return "\n".join(lines + [f"note: {caveat}" for caveat in step.caveats])
-
-
-def on_device(outlook: Outlook, peak: int) -> list[Holding]:
-    parts = {
-        "weights": outlook.weight_bytes,
-        "optimizer state": outlook.optimizer_bytes,
-        "the step's peak": peak,
-    }
-    return [Holding(*part) for part in (*parts.items(), ("in all", sum(parts.values())))]
+    return lines + [f"note: {caveat}" for caveat in step.caveats]
 
 
 def render_outlook(outlook: Outlook, peak: int) -> str:
     parts = (f"{part.what} {format_bytes(part.bytes)}" for part in on_device(outlook, peak))
-    lines = [f"{'peak':>10}  {'in all':>10}  added time"]
+    lines = [f"on {outlook.device}: {', '.join(parts)}", *(f"note: {n}" for n in outlook.notes)]
+    lines += ["", f"{'peak':>10}  {'in all':>10}  added time"]
     for point in reversed(outlook.curve):
         whole = on_device(outlook, point.peak_bytes)[-1].bytes
         sizes = f"{format_bytes(point.peak_bytes):>10}  {format_bytes(whole):>10}"
         lines.append(f"{sizes}  {point.added_compute:>10.0%}" + "  <" * (point.peak_bytes == peak))
-    lines += ["", f"on {outlook.device}: {', '.join(parts)}"]
-    return "\n".join(lines + [f"note: {note}" for note in outlook.notes])
+    return wrapped(lines)
 
 
-def render_eager(eager: EagerReport) -> str:
+def eager_summary(eager: EagerReport) -> str:
     function = f"{eager.function} ({eager.source})"
     return f"runs eagerly, with nothing recomputed: {function}: {eager.reason}"
 
 
-class _Row(NamedTuple):
-    module: str
-    op: str
-    action: str
-    bytes: int
-    reason: str
-    source: str
-
-    @classmethod
-    def of_tensor(cls, tensor: TensorReport) -> _Row:
-        action = tensor.action if tensor.recomputes < 2 else f"{tensor.action} x{tensor.recomputes}"
-        if tensor.action != "recomputed" and tensor.recomputes:
-            action = f"{tensor.action}, recomputed x{tensor.recomputes}"
-        op = tensor.op or tensor.name
-        return cls(tensor.module, op, action, tensor.bytes, tensor.reason, tensor.source)
-
-    @classmethod
-    def of_loop(cls, loop: SliceReport) -> _Row:
-        action = f"sliced in {loop.slices}"
-        return cls(loop.module, loop.op, action, loop.bytes, f"in {loop.when}", loop.source)
+def rest_summary(rest: Sequence[Row]) -> str:
+    size = format_bytes(sum(row.bytes for row in rest))
+    return f"{len(rest)} smaller row{'s' * (len(rest) > 1)}, of {size} in all"
 
 
-def rows(graph: GraphReport) -> list[tuple[str, ...]]:
-    """Returns the table's rows. Numbered modules that are treated alike share one."""
-    groups = defaultdict(list)
-    for row in (*map(_Row.of_loop, graph.sliced), *map(_Row.of_tensor, graph.tensors)):
-        op = row.op.removeprefix("aten.").removesuffix(".default")
-        family = tuple(re.split(r"(?<![^.])\d+(?![^.])", row.module, maxsplit=1))
-        groups[family, op, row.action, row.reason, PurePath(row.source).name].append(row)
-    table: list[tuple[str, ...]] = []
-    for (_, op, action, reason, source), group in groups.items():
-        size = format_bytes(sum(row.bytes for row in group))
-        table.append((_modules(group), op, action, str(len(group)), size, reason, source))
-    return table
+def _all_rows(graph: GraphReport) -> list[str]:
+    cells = [list(map(_printable, row.cells)) for row in rows_of(graph)]
+    return _columns(HEADER, cells) if cells else []
 
 
-def _modules(group: Sequence[_Row]) -> str:
-    """Names a row's modules: `h.0.mlp`, `h.1.mlp` and `h.3.mlp` become `h.{0-1,3}.mlp`."""
-    paths = [path.split(".") for path in dict.fromkeys(tensor.module for tensor in group)]
-    if len(paths) == 1:
-        return group[0].module or "-"
-    position = next(i for i, part in enumerate(paths[0]) if part.isdecimal())
-    numbers = {int(path[position]) for path in paths}
-    firsts = sorted(n for n in numbers if n - 1 not in numbers)
-    lasts = sorted(n for n in numbers if n + 1 not in numbers)
-    spans = [f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
-    return ".".join([*paths[0][:position], "{" + ",".join(spans) + "}", *paths[0][position + 1 :]])
+def _largest_rows(graph: GraphReport) -> Iterator[str]:
+    """Yields the rows that matter, under a heading for each action and its reason."""
+    shown, rest = largest_and_rest(graph)
+    if not shown:
+        return
+    cells = [
+        [
+            _printable(row.module),
+            _cut_end(_printable(row.op), _WIDEST),
+            str(row.number),
+            format_bytes(row.bytes),
+            _cut_start(_printable(row.source), _WIDEST),
+        ]
+        for row in shown
+    ]
+    others = max(map(len, _columns(("", *_SHORT_HEADER[1:]), [["", *row[1:]] for row in cells])))
+    room = WIDTH - others - 2
+    header, *lines = _columns(_SHORT_HEADER, [[_cut_start(r[0], room), *r[1:]] for r in cells])
+    sections = defaultdict(list)
+    for row, line in zip(shown, lines, strict=True):
+        sections[f"{row.action} ({row.reason})"].append(f"  {line}")
+    yield f"  {header}"
+    for heading, section in sections.items():
+        yield from (wrapped([heading]), *section)
+    if rest:
+        yield f"and {rest_summary(rest)}, which print(report.details()) shows"
 
 
-def _columns(rows: list[tuple[str, ...]]) -> list[str]:
-    printable = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*printable, strict=True)]
-    aligns = [">" if name in RIGHT_ALIGNED else "<" for name in HEADER]
+def _printable(cell: str) -> str:
+    return cell if cell.isprintable() else repr(cell)
+
+
+def _cut_start(text: str, width: int) -> str:
+    return text if len(text) <= width else f"...{text[3 - width :]}"
+
+
+def _cut_end(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def _columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    aligns = [">" if name in RIGHT_ALIGNED else "<" for name in header]
     return [
         "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)).rstrip()
-        for row in printable
+        for row in (header, *rows)
     ]

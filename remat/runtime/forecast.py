@@ -9,13 +9,16 @@ from torch import nn
 from remat._torch import autograd
 from remat.budget import Bytes, Least, Share
 from remat.errors import BudgetError
+from remat.plan.objective import PeakLimit
 from remat.plan.solve import curve
 from remat.report.records import GraphReport, Point, StepReport
+from remat.runtime import summary
 from remat.runtime.footprint import weights_among
 from remat.runtime.layouts import Layouts
+from remat.runtime.shapes import Sizes
 from remat.runtime.sole_graph import plan_sole_graph
 from remat.runtime.split import Gradients
-from remat.runtime.split_report import curve_of, joined
+from remat.runtime.split_report import curve_of, joined, previews_within
 
 _NO_ROOM = "no plan fits the budget beside the gradients of an earlier pass. This one peaks lowest."
 
@@ -61,7 +64,24 @@ def forecast(
     progress("trying other budgets")
     others = curve_of(split, gradients) if split else _curve_of_whole(graph, gradients)
     points = _pareto_front([Point(step_plan.peak, report.added_compute), *others])
-    return Forecast(report, step_plan.report, points)
+    step = step_plan.report
+    if step and caveats and isinstance(budget, (Bytes, Share)):
+        asked = budget.count if isinstance(budget, Bytes) else budget.of(step.baseline_peak_bytes)
+        step = replace(step, budget_bytes=asked)
+    return Forecast(report, step, points)
+
+
+def lean_forecast(graph: Layouts, bounds: Sizes, limit: int, gradients: Gradients) -> Forecast:
+    """Plans the first layout for a limit that it is known to meet, and tries no other budget."""
+    if split := graph.first(gradients):
+        plan = joined(split, previews_within(split, bounds, limit, gradients), gradients, limit)
+    else:
+        plan = graph.whole.at(bounds).preview(PeakLimit(limit - gradients.carried))
+    report = replace(plan.report, sizes={})
+    ends = (report.peak_bytes, report.added_compute), (report.baseline_peak_bytes, 0.0)
+    points = _pareto_front(Point(peak + gradients.carried, added) for peak, added in ends)
+    step = summary.with_gradients(plan, gradients.carried) if gradients.carried else None
+    return Forecast(report, step, points)
 
 
 def _curve_of_whole(graph: Layouts, gradients: Gradients) -> Iterator[Point]:

@@ -27,6 +27,7 @@ from remat.plan.objective import (
     MinSaved,
     Objective,
     PeakLimit,
+    RunOnce,
     Usage,
 )
 from remat.plan.units import CallSite, assign_plans
@@ -86,6 +87,19 @@ class Layouts:
         room = max(limit - gradients.carried, 1)
         usage = self.whole.at(bounds).estimate(PeakLimit(room))
         return usage is not None and usage.peak <= room
+
+    def plain_peak(self, bounds: Sizes, gradients: Gradients) -> int:
+        """Estimates the peak with nothing recomputed."""
+        if (first := self.first(gradients)) is not None:
+            return self._peak(first, bounds, gradients, RunOnce())
+        usage = self.whole.at(bounds).estimate(RunOnce())
+        assert usage is not None
+        return usage.peak + gradients.carried
+
+    def least_peak(self, bounds: Sizes, gradients: Gradients) -> int:
+        """Estimates the least peak of the first layout, which is the one that is quick to plan."""
+        least = self._peak(self.first(gradients), bounds, gradients, MinSaved())
+        return least + self._loss_room(bounds)
 
     def fitting(
         self,

@@ -92,6 +92,14 @@ class Shapes:
             bounds[aot.negated(name)] = -self._lowest(name, bounds, most)
         return bounds
 
+    def all_at(self, size: int) -> Sizes:
+        """Returns bounds with every symbol at one size, or none if the graph does not hold for it."""
+        if any(
+            not self._least[name] <= max(size, 2) <= self._limits[name] for name in self._places
+        ):
+            return {}
+        return self._with_negatives(dict.fromkeys(self._places, max(size, 2)))
+
     def growth(self, sizes: Sizes, bounds: Sizes) -> float:
         """Returns the largest factor by which any tensor grows from `sizes` to `bounds`."""
         ratios = (_at(count, bounds) / max(_at(count, sizes), 1) for count in self._counts)

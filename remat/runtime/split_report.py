@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -11,11 +11,12 @@ from remat.compile.advice import GRADIENTS
 from remat.compile.describe import over_time
 from remat.compile.driver import CompiledPlan, GraphUnit
 from remat.plan.allocate import Trace
-from remat.plan.objective import UNLIMITED, Fastest, MinSaved, RunOnce, Usage
+from remat.plan.objective import UNLIMITED, Fastest, MinSaved, Objective, RunOnce, Usage
 from remat.plan.solve import budgets_between
 from remat.plan.units import CallSite, assign_plans
 from remat.report.records import GraphReport, Holding, Point, TensorReport
 from remat.runtime.layouts import usages_of
+from remat.runtime.shapes import Sizes
 from remat.runtime.split import Gradients, Split
 
 _BETWEEN = "tensors between blocks"
@@ -66,15 +67,28 @@ def joined(
 
 def curve_of(split: Split, gradients: Gradients) -> Iterator[Point]:
     """Yields what a graph of fixed sizes would cost under a range of budgets, by estimates."""
-    trace, units = split.trace({}, gradients), [piece.graph.at({}) for piece in split.pieces]
-    lean, preview = usages_of(split, {}, MinSaved()), functools.cache(GraphUnit.preview)
-    low, high = max(trace.load(lean)), max(trace.load(usages_of(split, {}, Fastest())))
+    trace, preview = split.trace({}, gradients), functools.cache(GraphUnit.preview)
+    low, high = (max(trace.load(usages_of(split, {}, goal))) for goal in (MinSaved(), Fastest()))
     for limit in (low, *budgets_between(low, high), UNLIMITED):
-        chosen = assign_plans(trace, list(map(CallSite, lean, units)), limit, prepares=False)
-        plans = [preview(unit, chosen.get(call, MinSaved())) for call, unit in enumerate(units)]
+        plans = previews_within(split, {}, limit, gradients, preview)
         added = sum(plan.seconds * plan.report.added_compute for plan in plans)
         peak = max(trace.load([plan.usage for plan in plans]))
         yield Point(peak, added / (sum(plan.seconds for plan in plans) or 1))
+
+
+def previews_within(
+    split: Split,
+    bounds: Sizes,
+    limit: int,
+    gradients: Gradients,
+    preview: Callable[[GraphUnit, Objective], CompiledPlan] | None = None,
+) -> list[CompiledPlan]:
+    """Returns each piece's plan under a limit, by estimates."""
+    trace, units = split.trace(bounds, gradients), [p.graph.at(bounds) for p in split.pieces]
+    calls = list(map(CallSite, usages_of(split, bounds, MinSaved()), units))
+    chosen = assign_plans(trace, calls, limit, prepares=False)
+    preview = preview or functools.cache(GraphUnit.preview)
+    return [preview(unit, chosen.get(call, MinSaved())) for call, unit in enumerate(units)]
 
 
 def _tensors(split: Split, reports: Sequence[GraphReport]) -> Iterator[TensorReport]:
