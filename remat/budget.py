@@ -54,7 +54,7 @@ _UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
 }
 # No step fits in fewer bytes than this, so such a number was meant in another unit.
 _SMALLEST_PLAIN_INT = 1024
-_LARGEST = 2**60  # more than any device has, so a larger budget means no more
+MOST_BYTES = 2**60  # more than any device has, so a larger budget means no more
 
 
 def parse_budget(budget: object) -> Budget:
@@ -73,17 +73,17 @@ def parse_budget(budget: object) -> Budget:
 def parse_size(size: object) -> int:
     """Returns the bytes of a device's memory, which is written as a budget in bytes is."""
     if not isinstance(parsed := parse_budget(size), Bytes):
-        raise ValueError(f'{size!r} is not a size, such as "80GiB"')  # noqa: TRY004
+        raise ValueError(f'{size!r} is not a size, such as "80GiB"')
     return parsed.count
 
 
 def _parse_number(number: numbers.Real) -> Budget:
     if not 0 < number < math.inf:  # type: ignore[operator]
         raise ValueError(f"budget={number} must be positive and finite. {_USAGE}")
-    amount = float(min(number, _LARGEST))  # type: ignore[call-overload]
+    amount = float(number if number < MOST_BYTES else MOST_BYTES)
     if isinstance(number, numbers.Integral):
         if amount >= _SMALLEST_PLAIN_INT:
-            return Bytes(min(int(number), _LARGEST))
+            return Bytes(min(int(number), MOST_BYTES))
     elif amount <= 1:
         return Share(amount)
     raise ValueError(f"budget={number} is ambiguous: did you mean {_guesses(amount)}?")
@@ -98,13 +98,13 @@ def _parse_text(text: str) -> Budget:
     match = _QUANTITY.fullmatch(word)
     if not match or match[2] not in {"", "%", *_UNITS}:
         raise ValueError(f"budget={text!r} is not understood. {_USAGE}")
-    amount, unit = min(Fraction(match[1]), Fraction(_LARGEST)), match[2]
+    amount, unit = min(Fraction(match[1]), Fraction(MOST_BYTES)), match[2]
     if amount <= 0:
         raise ValueError(f"budget={text!r} must be positive. {_USAGE}")
     if not unit:
         raise ValueError(f"budget={text!r} has no unit: did you mean {_guesses(float(amount))}?")
     if unit != "%":
-        return Bytes(min(max(int(amount * _UNITS[unit]), 1), _LARGEST))
+        return Bytes(min(max(int(amount * _UNITS[unit]), 1), MOST_BYTES))
     if amount > 100:
         raise ValueError(f'budget={text!r} is more than the whole. Pass at most "100%", or None.')
     return Share(float(amount / 100))

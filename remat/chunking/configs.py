@@ -27,6 +27,7 @@ from remat.plan.problem import ChunkConfig, Schedule
 from remat.plan.solve import Candidates, Solution, curve, solve
 
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
+_FEW_COUNTS = (2, 8, 64, 512)
 _ALWAYS = 64  # more slices are allowed only while they cost little
 _NEGLIGIBLE = 32  # times smaller than a loop's results, a micro-batch is not worth making smaller
 _SECONDS_PER_SLICED_PORT, _SECONDS_PER_PORT = 2e-5, 3e-6  # of Python, in each slice
@@ -56,9 +57,10 @@ class LoopConfigs:
 
     def _as_written(self) -> Iterator[ChunkConfig]:
         least = 2 * self._loop.margin + 2 if self._loop.margin else 1
+        counts = _FEW_COUNTS if self._target.is_hasty else _COUNTS
         return self._while_cheap(
             self._config(longest, [(body, body.solve(RunOnce())) for body in self._lower(longest)])
-            for longest in dict.fromkeys(max(-(-self._length // n), least) for n in _COUNTS)
+            for longest in dict.fromkeys(max(-(-self._length // n), least) for n in counts)
         )
 
     def _planned(self) -> Iterator[ChunkConfig]:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from remat.budget import parse_budget, parse_size
+from remat.budget import MOST_BYTES, Bytes, parse_budget, parse_size
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),
@@ -47,7 +47,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = command.add_argument_group("the training").add_argument
     add("--dtype", type=_dtype, help="of the weights, such as bfloat16 (default: the model's)")
-    add("--autocast", type=_dtype, nargs="?", const=torch.bfloat16, metavar="DTYPE",
+    add("--autocast", type=_half, nargs="?", const=torch.bfloat16, metavar="DTYPE",
         help="compute in bfloat16, or in the dtype given")  # fmt: skip
     add("--optimizer", choices=_OPTIMIZERS, default="adam", help="(default: adam)")
     add("--accumulate", type=_count, nargs="?", const=2, default=1, metavar="PASSES",
@@ -96,12 +96,20 @@ def _checked(text: str, parse: Callable[[Any], object]) -> int | float | str:
         parse(value)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
+    if parse_budget(value) == Bytes(MOST_BYTES):
+        raise argparse.ArgumentTypeError(f"{text:.40} is more than any device has")
     return value
 
 
 def _dtype(text: str) -> torch.dtype:
     if text not in _DTYPES:
         raise argparse.ArgumentTypeError(f"{text!r} is none of float32, bfloat16 and float16")
+    return _DTYPES[text]
+
+
+def _half(text: str) -> torch.dtype:
+    if _DTYPES.get(text) not in (torch.bfloat16, torch.float16):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither bfloat16 nor float16")
     return _DTYPES[text]
 
 

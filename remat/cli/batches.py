@@ -35,12 +35,12 @@ def made_up(model: Any, batch: int, seq: int | None, largest: str | None) -> Bat
     if largest == "seq" and not has_length:
         raise ValueError(f'a {type(model).__name__} has inputs of one size. Pass largest="batch".')
     limit = _positions(model) if has_length and not is_waveform else None
-    if seq and limit and seq > limit.count:
+    if seq and limit and seq > limit.most:
         raise ValueError(
-            f"--seq {seq} is beyond the model's {limit.count} positions. Pass at most that, or raise "
+            f"--seq {seq} is beyond the model's {limit.most} positions. Pass at most that, or raise "
             f"{limit.key} in its config."
         )
-    default = _DEFAULT_SAMPLES if is_waveform else min(DEFAULT_SEQ, limit.count if limit else 2**31)
+    default = _DEFAULT_SAMPLES if is_waveform else min(DEFAULT_SEQ, limit.most if limit else 2**31)
     sizes: dict[int | str, int] = {"batch": batch, "seq": seq or default}
     kwargs: dict[str, Any] = {}
     for name, shape in shapes.items():
@@ -48,13 +48,13 @@ def made_up(model: Any, batch: int, seq: int | None, largest: str | None) -> Bat
         size = [sizes.get(each) or int(each) for each in shape]
         kwargs[name] = torch.empty(size, dtype=dtype, device="meta")
         if largest in shape:
-            most = limit.count if limit and largest == "seq" else None
+            most = limit.most if limit and largest == "seq" else None
             dynamo.mark_dynamic(kwargs[name], shape.index(largest), most)
     kwargs |= {"return_loss": True} if "return_loss" in takes else {}
     notes = []
     if "pixel_values" in takes and "pixel_values" not in shapes:
         notes.append("an image's tokens count as text in --seq. The vision encoder is not run.")
-    has_loss = "return_loss" in takes or any("labels" in name or "pos" in name for name in targets)
+    has_loss = "return_loss" in takes or bool(targets.keys() - {"decoder_input_ids"})
     return Batch(kwargs, has_loss, notes)
 
 
@@ -87,17 +87,19 @@ def _image(config: Any) -> Shape:
 def _targets(model: Any, takes: set[str]) -> dict[str, Shape]:
     """Returns the labels, if their shape is known. Without them, the loss is left outside the model."""
     kind = type(model).__name__
-    if "start_positions" in takes and not model.config.is_encoder_decoder:
-        return {"start_positions": ("batch",), "end_positions": ("batch",)}
+    decodes = model.config.is_encoder_decoder and "decoder_input_ids" in takes
     if "labels" in takes and kind.endswith(_LABELLED_BY_SAMPLE):
         return {"labels": ("batch",)}
-    if "labels" in takes and (kind.endswith(_LABELLED_BY_TOKEN) or model.can_generate()):
-        return {"labels": ("batch", "seq")}
-    return {"decoder_input_ids": ("batch", "seq")} if "decoder_input_ids" in takes else {}
+    shapes: dict[str, Shape] = {"decoder_input_ids": ("batch", "seq")} if decodes else {}
+    if "start_positions" in takes:
+        shapes |= {"start_positions": ("batch",), "end_positions": ("batch",)}
+    elif "labels" in takes and (kind.endswith(_LABELLED_BY_TOKEN) or model.can_generate()):
+        shapes |= {"labels": ("batch", "seq")}
+    return shapes
 
 
 class _Positions(NamedTuple):
-    count: int
+    most: int
     key: str
 
 

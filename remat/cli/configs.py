@@ -38,6 +38,7 @@ def build(name: str, dtype: torch.dtype | None) -> Built:
         config = _parsed(transformers, entries)
         for each in (config, config.get_text_config()):
             each.use_cache = False
+        notes += _drop_chance(config)
         with torch.device("meta"):
             model = _model(transformers, config, dtype or config.dtype or torch.float32)
     except RematError:
@@ -70,6 +71,14 @@ def _drop_foreign_attention(entries: dict[str, Any]) -> Iterator[str]:
     for key in ("attn_implementation", "_attn_implementation"):
         if entries.get(key) not in _TRACEABLE_ATTENTION:
             yield f"{key} is {entries.pop(key)!r} in the config, and is planned as PyTorch's sdpa."
+
+
+def _drop_chance(config: Any) -> Iterator[str]:
+    """Turns off what makes the graph depend on random draws. None of it raises the peak."""
+    for key in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop", "apply_spec_augment"):
+        if value := getattr(config, key, None):
+            setattr(config, key, type(value)())
+            yield f"{key} is planned as if it were off. A real step has graph breaks for it."
 
 
 def _bits(quantization: object) -> int | None:

@@ -83,7 +83,7 @@ def _with_flags(message: str) -> str:
     def flag(match: re.Match[str]) -> str:
         return f"--{match[1].replace('_', '-')} {match[2] or match[3] or ''}".rstrip()
 
-    return _IN_PYTHON.sub(flag, message)
+    return _IN_PYTHON.sub(flag, message).replace("the inputs.", "the inputs and the config.")
 
 
 @contextlib.contextmanager

@@ -37,11 +37,13 @@ class Simulating(Options):
     """The same choices for a step that will not run. Each plan's simulation is taken as its audit."""
 
     device_is_absent: bool = False
+    is_hasty: bool = False
 
     def target(self) -> Target:
         real, models = super().target(), absent_gpu if self.device_is_absent else model_of
+        info = replace(real.info, scratch=scratch.rough_bytes, audit_loop=None, model_of=models)
         return Target(
-            replace(real.info, scratch=scratch.rough_bytes, audit_loop=None, model_of=models),
+            replace(info, is_hasty=self.is_hasty),
             real.front_end,
             lambda plan, *_: Executable(plan.solution.usage, None),
             is_exact=True,

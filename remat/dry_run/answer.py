@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from remat.budget import Budget, Bytes, Fit, format_bytes
+from remat.budget import Budget, Bytes, Fit, Least, Share, format_bytes
 from remat.dry_run.adapters import on_meta, with_lora
 from remat.dry_run.inputs import Inputs
 from remat.dry_run.largest import Search
@@ -15,12 +15,16 @@ from remat.dry_run.training import trained_bytes
 from remat.errors import BudgetError
 from remat.report.records import Largest, Outlook
 from remat.report.report import Report
-from remat.runtime.forecast import Forecast, forecast, lean_forecast
+from remat.runtime.forecast import Forecast, forecast
 from remat.runtime.resolver import BudgetResolver
 
 _CONTEXT_BYTES = 2**29  # that an accelerator's driver and libraries take
 _GAPS = 0.1  # of what is left for the step, which is lost between the allocator's blocks
 _TRIED_LORA = 16
+_GROUPS = (
+    "this keeps each block's input. A larger size may fit at more cost, by recomputing some of those "
+    "too: ask for that size to see."
+)
 
 
 def explain(model: nn.Module, inputs: Inputs, question: Question) -> Report:
@@ -55,7 +59,7 @@ def explain(model: nn.Module, inputs: Inputs, question: Question) -> Report:
     return replace(report, outlook=outlook)
 
 
-def _budget(model: nn.Module, question: Question) -> Budget:
+def _budget(model: nn.Module, question: Question) -> Bytes | Share | Least | None:
     if isinstance(question.budget, Fit):
         if question.device_is_absent:
             raise ValueError('budget="fit" needs the device itself. Pass a size such as "6GiB".')
@@ -100,20 +104,19 @@ def _at_the_largest(
 ) -> tuple[Forecast, Largest, list[str]]:
     assert question.largest
     assert isinstance(budget, Bytes)
-    inputs, gradients = inputs.growing_in(question.largest), question.training.gradients(model)
+    inputs = inputs.growing_in(question.largest)
     search = Search(model, inputs, question)
     question.progress(f"looking for the largest {question.largest}")
-    size, plain = search.with_remat(budget.count), search.without_remat(budget.count)
-    graph, bounds = search.at(size or 1)
+    size, plain = search.within(budget.count)
+    step = search.at(size or 1)
+    least = step.least_peak()
     if not size:
-        least = graph.least_peak(bounds, gradients)
-        message = (
-            f"not even a {question.largest} of 1 fits in {budget}: it takes {format_bytes(least)}."
-        )
+        message = f"not even a {question.largest} of 1 fits in {budget}: it takes {format_bytes(least)}."
         raise _with_what_would_fit(BudgetError(message, least), model, question)
     question.progress("planning")
-    found = lean_forecast(graph, bounds, budget.count, gradients)
-    return found, Largest(question.largest, size, plain, size == inputs.most), search.notes
+    largest = Largest(question.largest, size, plain, size == inputs.most)
+    may_group = step.split is not None and not largest.is_the_models_limit
+    return step.forecast(budget.count), largest, search.notes + [_GROUPS] * may_group
 
 
 def _with_what_would_fit(error: BudgetError, model: nn.Module, question: Question) -> BudgetError:

@@ -38,7 +38,7 @@ class Inputs:
 
     def growing_in(self, dimension: str) -> Inputs:
         """Finds what "batch" or "seq" is: the dimensions marked as dynamic, or else the usual ones."""
-        if marked := {t: dims for t in self.tensors if (dims := dynamo.marked_dims(t))}:
+        if marked := {t: found for t in self.tensors if (found := dynamo.marked_dims(t))}:
             limits = [limit for dims in marked.values() for limit in dims.values() if limit]
             dims = {tensor: list(each) for tensor, each in marked.items()}
             return Inputs(self.args, self.kwargs, dims, min([_LARGEST, *limits]))

@@ -1,5 +1,6 @@
 """Finds the largest batch or length whose step fits."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -7,15 +8,20 @@ from collections.abc import Callable
 
 from torch import nn
 
+from remat.dry_run.depth import deepened, shortened
 from remat.dry_run.inputs import Inputs
 from remat.dry_run.question import Question
+from remat.dry_run.sized import SizedStep
 from remat.dry_run.tracing import traced
+from remat.errors import RematError
 from remat.runtime.layouts import Layouts
-from remat.runtime.shapes import Sizes
+from remat.runtime.split import Split
 
 _SIGNIFICANT_BITS = 6  # of an answer, so that it is round and at most 3% short
+_CLOSE_ENOUGH = 1.04  # times a size that fits, which is not worth another try
 _TRIES_BY_LINE = 6
 _SURE_SHARE = 0.97  # of the limit, since these peaks are simulated and a real plan's are audited
+_FIRST_TRY = 4  # times the size that fits without remat
 
 
 class Search:
@@ -25,35 +31,47 @@ class Search:
         self._model, self._inputs, self._question = model, inputs, question
         self._gradients = question.training.gradients(model)
         self._start = max(inputs.size, 2)  # since a size of 1 is never symbolic
-        self._symbolic, self.notes = traced(
-            model, inputs.at(self._start), question, is_dynamic=True
-        )
+        self._short, self._lengths = shortened(model)
+        self._first = self._traced(self._start, is_dynamic=True)
         self.at = functools.cache(self._at)
 
-    def with_remat(self, limit: int) -> int:
-        """Returns the largest size that fits under the leanest plan, or 0 if none does."""
-        return self._largest(Layouts.least_peak, limit)
+    def within(self, limit: int) -> tuple[int, int]:
+        """Returns the largest size that fits with remat and without, each 0 if there is none."""
+        most, limit = self._inputs.most, int(_SURE_SHARE * limit)
+        plain = largest(self._held(SizedStep.plain_peak), limit, self._start, most)
+        first_try = _rounded(_FIRST_TRY * plain) or self._start
+        return max(largest(self._held(SizedStep.least_peak), limit, first_try, most), plain), plain
 
-    def without_remat(self, limit: int) -> int:
-        return self._largest(Layouts.plain_peak, limit)
+    def _held(self, peak_of: Callable[[SizedStep], int]) -> Callable[[int], int]:
+        return lambda size: peak_of(self.at(size)) + self._inputs.at(size).nbytes
 
-    def _largest(self, peak_of: Callable[..., int], limit: int) -> int:
-        def held(size: int) -> int:
-            return peak_of(*self.at(size), self._gradients) + self._inputs.at(size).nbytes
+    def _at(self, size: int) -> SizedStep:
+        shapes = self._first[0].whole.shapes
+        if (bounds := shapes.all_at(size)) or (size == self._start and not shapes.traced):
+            return SizedStep(*self._first, bounds, self._gradients)
+        return SizedStep(*self._traced(size, is_dynamic=False), {}, self._gradients)
 
-        return largest(held, int(_SURE_SHARE * limit), self._start, self._inputs.most)
-
-    def _at(self, size: int) -> tuple[Layouts, Sizes]:
-        """Returns a graph that holds for a size, and the bounds to plan it for."""
-        if bounds := self._symbolic.whole.shapes.all_at(size):
-            return self._symbolic, bounds
-        if size == self._start and not self._symbolic.whole.shapes.traced:
-            return self._symbolic, {}
-        return traced(self._model, self._inputs.at(size), self._question)[0], {}
+    def _traced(self, size: int, *, is_dynamic: bool) -> tuple[Layouts, Split | None]:
+        """Returns the graph and its layout, from the model's first blocks if they show the pattern."""
+        trace = functools.partial(
+            traced, inputs=self._inputs.at(size), question=self._question, is_dynamic=is_dynamic
+        )
+        if self._lengths:
+            with contextlib.suppress(RematError):  # as from a model that counts its own layers
+                graph, self.notes = trace(self._short)
+                split = graph.by_block()
+                for path, length in self._lengths.items():
+                    if any(site.annotation.module.startswith(path) for site in graph.whole.sites):
+                        split = split and deepened(split, path, length)
+                if split:
+                    return graph, split
+            self._lengths = {}
+        graph, self.notes = trace(self._model)
+        return graph, graph.first(self._gradients)
 
 
 def largest(peak_at: Callable[[int], int], limit: int, start: int, most: int) -> int:
-    """Returns the largest round size up to `most` whose peak is within a limit, or 0 if there is none.
+    """Returns about the largest size up to `most` whose peak is within a limit, or 0 if there is none.
 
     Peaks are dear to find and nearly linear in the size, so it follows the line through the last two.
     Where that leads astray or is slow, it bisects.
@@ -67,6 +85,8 @@ def largest(peak_at: Callable[[int], int], limit: int, start: int, most: int) ->
             break
         slope = (peak - last_peak) / (size - last_size)
         guess = min(size + int((limit - peak) // slope), most) if slope > 0 else most
+        if last_size and size == fitting and guess < min(_CLOSE_ENOUGH * size, most):
+            break
         if guess >= too_large or tries > _TRIES_BY_LINE:
             guess = math.isqrt(max(fitting, 1) * too_large)
         last_size, last_peak = size, peak

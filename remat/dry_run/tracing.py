@@ -159,7 +159,8 @@ def _captured(
     if not annotator.may_need_gradients:
         return None
     question.progress("tracing backward")
-    options = Simulating(**vars(question.options), device_is_absent=is_absent)
+    is_hasty = question.largest is not None
+    options = Simulating(**vars(question.options), device_is_absent=is_absent, is_hasty=is_hasty)
     source = Source(gm, inputs, options, CompileSnapshot(inputs))
     graph = Layouts(CapturedGraph.of(gm, inputs, source, sites), aot.copy_module(gm))
     is_trained = (

@@ -29,6 +29,7 @@ class TargetInfo:
     costs: Costs = field(default_factory=Estimates)
     model_of: Callable[[torch.device], DeviceModel] = model_of
     slicing: bool = False
+    is_hasty: bool = False  # and so tries only a few numbers of slices for each loop
     may_guess: bool = True  # that of several outputs, only the loss will get a gradient
     in_place: tuple[int, ...] = ()  # the inputs whose gradients backward adds to their `.grad`
     offload: OffloadConfig = field(default_factory=OffloadConfig)

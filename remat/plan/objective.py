@@ -26,6 +26,7 @@ class MinSaved:
     """Save as little as possible, and then reach the lowest peak. Such a plan is called lean."""
 
     unless_under: int = 0  # a graph whose fastest plan peaks no higher than this takes that
+    may_slice: bool = True
 
 
 @dataclass(frozen=True)

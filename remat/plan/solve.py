@@ -104,11 +104,11 @@ def solve(candidates: Candidates, objective: Objective) -> Solution | None:
             return _unbudgeted(whole)
         case goals.MinPeak():
             return _least(candidates.for_least_peak, _brief_smallest, smallest)
-        case goals.MinSaved(unless_under):
+        case goals.MinSaved(unless_under, may_slice):
             if (quickest := _unbudgeted(whole)).peak <= unless_under:
                 return quickest
             lean = chain(candidates.by_width, candidates.by_class, candidates.in_two_passes)
-            return _least(lean, _saving_nothing, _saving_nothing)
+            return _least(lean if may_slice else [whole], _saving_nothing, _saving_nothing)
         case goals.PeakLimit(peak):
             found = _cheapest(candidates, peak, whole.loss_room)
             return _fused(found, peak) if found else _nearest(candidates, peak)

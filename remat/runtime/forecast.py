@@ -9,16 +9,13 @@ from torch import nn
 from remat._torch import autograd
 from remat.budget import Bytes, Least, Share
 from remat.errors import BudgetError
-from remat.plan.objective import PeakLimit
 from remat.plan.solve import curve
 from remat.report.records import GraphReport, Point, StepReport
-from remat.runtime import summary
 from remat.runtime.footprint import weights_among
 from remat.runtime.layouts import Layouts
-from remat.runtime.shapes import Sizes
 from remat.runtime.sole_graph import plan_sole_graph
 from remat.runtime.split import Gradients
-from remat.runtime.split_report import curve_of, joined, previews_within
+from remat.runtime.split_report import curve_of, joined
 
 _NO_ROOM = "no plan fits the budget beside the gradients of an earlier pass. This one peaks lowest."
 
@@ -63,24 +60,11 @@ def forecast(
         report = replace(report, budget_bytes=None)
     progress("trying other budgets")
     others = curve_of(split, gradients) if split else _curve_of_whole(graph, gradients)
-    points = _pareto_front([Point(step_plan.peak, report.added_compute), *others])
+    points = pareto_front([Point(step_plan.peak, report.added_compute), *others])
     step = step_plan.report
     if step and caveats and isinstance(budget, (Bytes, Share)):
         asked = budget.count if isinstance(budget, Bytes) else budget.of(step.baseline_peak_bytes)
         step = replace(step, budget_bytes=asked)
-    return Forecast(report, step, points)
-
-
-def lean_forecast(graph: Layouts, bounds: Sizes, limit: int, gradients: Gradients) -> Forecast:
-    """Plans the first layout for a limit that it is known to meet, and tries no other budget."""
-    if split := graph.first(gradients):
-        plan = joined(split, previews_within(split, bounds, limit, gradients), gradients, limit)
-    else:
-        plan = graph.whole.at(bounds).preview(PeakLimit(limit - gradients.carried))
-    report = replace(plan.report, sizes={})
-    ends = (report.peak_bytes, report.added_compute), (report.baseline_peak_bytes, 0.0)
-    points = _pareto_front(Point(peak + gradients.carried, added) for peak, added in ends)
-    step = summary.with_gradients(plan, gradients.carried) if gradients.carried else None
     return Forecast(report, step, points)
 
 
@@ -90,7 +74,7 @@ def _curve_of_whole(graph: Layouts, gradients: Gradients) -> Iterator[Point]:
     return (Point(s.peak + gradients.carried, s.added_cost / seconds) for s in curve(candidates))
 
 
-def _pareto_front(points: Iterable[Point]) -> tuple[Point, ...]:
+def pareto_front(points: Iterable[Point]) -> tuple[Point, ...]:
     front: list[Point] = []
     for point in sorted(points, key=lambda each: (each.peak_bytes, each.added_compute)):
         if not front or point.added_compute < front[-1].added_compute:

@@ -27,7 +27,6 @@ from remat.plan.objective import (
     MinSaved,
     Objective,
     PeakLimit,
-    RunOnce,
     Usage,
 )
 from remat.plan.units import CallSite, assign_plans
@@ -88,18 +87,9 @@ class Layouts:
         usage = self.whole.at(bounds).estimate(PeakLimit(room))
         return usage is not None and usage.peak <= room
 
-    def plain_peak(self, bounds: Sizes, gradients: Gradients) -> int:
-        """Estimates the peak with nothing recomputed."""
-        if (first := self.first(gradients)) is not None:
-            return self._peak(first, bounds, gradients, RunOnce())
-        usage = self.whole.at(bounds).estimate(RunOnce())
-        assert usage is not None
-        return usage.peak + gradients.carried
-
-    def least_peak(self, bounds: Sizes, gradients: Gradients) -> int:
-        """Estimates the least peak of the first layout, which is the one that is quick to plan."""
-        least = self._peak(self.first(gradients), bounds, gradients, MinSaved())
-        return least + self._loss_room(bounds)
+    def by_block(self) -> Layout:
+        """Returns the split at every block, however few they are."""
+        return self._split(tuple(self._at_blocks)) if self._may_split else None
 
     def fitting(
         self,
@@ -127,7 +117,7 @@ class Layouts:
             is_dear = layout is None and len(self._cuts.calls) > _LARGE and hope > limit
             if lowest < UNLIMITED and (is_dear or hope > (1 - _WORTH_A_TRY) * lowest > limit):
                 continue
-            peak = self._peak(layout, bounds, gradients, MinSaved()) + self._loss_room(bounds)
+            peak = self._peak(layout, bounds, gradients, MinSaved()) + self.loss_room(bounds)
             if peak <= limit and not is_tight:
                 yield layout, True
             if peak < (1 - _WORTH_A_TRY) * lowest or peak <= limit < lowest:
@@ -256,7 +246,8 @@ class Layouts:
         at_once = max(piece.graph.gradient_bytes for piece in layout.pieces) * gradients.may_leave
         return at_once + max(moment.seen + max(moment.gradients - beyond, 0) for moment in moments)
 
-    def _loss_room(self, bounds: Sizes) -> int:
+    def loss_room(self, bounds: Sizes) -> int:
+        """Returns the bytes to leave for a loss that is computed outside the graph."""
         if self.whole.extent is Extent.STEP:
             return 0
         outputs = self._gm.graph.output_node().all_input_nodes

@@ -82,13 +82,14 @@ def previews_within(
     limit: int,
     gradients: Gradients,
     preview: Callable[[GraphUnit, Objective], CompiledPlan] | None = None,
+    lean: Sequence[Objective] = (),
 ) -> list[CompiledPlan]:
-    """Returns each piece's plan under a limit, by estimates."""
+    """Returns each piece's plan under a limit, by estimates. `lean` is what each falls back on."""
     trace, units = split.trace(bounds, gradients), [p.graph.at(bounds) for p in split.pieces]
-    calls = list(map(CallSite, usages_of(split, bounds, MinSaved()), units))
+    preview, lean = preview or functools.cache(GraphUnit.preview), lean or [MinSaved()] * len(units)
+    calls = [CallSite(preview(*pair).usage, pair[0]) for pair in zip(units, lean, strict=True)]
     chosen = assign_plans(trace, calls, limit, prepares=False)
-    preview = preview or functools.cache(GraphUnit.preview)
-    return [preview(unit, chosen.get(call, MinSaved())) for call, unit in enumerate(units)]
+    return [preview(unit, chosen.get(call, lean[call])) for call, unit in enumerate(units)]
 
 
 def _tensors(split: Split, reports: Sequence[GraphReport]) -> Iterator[TensorReport]:
