@@ -33,6 +33,7 @@ demo: .venv/installed
 
 examples: demo
 	$(BIN)/python docs/examples/lora.py
+	$(BIN)/python docs/examples/sft_and_dpo.py
 	$(BIN)/python docs/examples/resnet.py
 	$(BIN)/torchrun --standalone --nproc-per-node 2 docs/examples/distributed.py --fsdp
 

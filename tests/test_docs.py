@@ -41,6 +41,8 @@ def what_examples_assume(code):
     names |= {"meter": nn.Module(), "schedule": {}, "step": lambda: model(x).loss.backward()}
     if "lightning" in code:
         names["lightning"] = pytest.importorskip("lightning")
+    if "diffusers" in code:
+        names["diffusers"] = pytest.importorskip("diffusers")
     if "from_pretrained" in code:
         pytest.importorskip("accelerate")
         config = transformers.GPT2Config(vocab_size=64, n_embd=8, n_layer=1, n_head=1)
@@ -60,9 +62,9 @@ def test_an_example_runs(example, tmp_path, monkeypatch):
     exec(compile(code, str(tmp_path / "example.py"), "exec"), {"__name__": __name__, **names})
 
 
-@pytest.mark.parametrize("script", ["finetune", "lora", "resnet"])
+@pytest.mark.parametrize("script", ["finetune", "lora", "resnet", "sft_and_dpo"])
 def test_a_script_that_downloads_a_model_at_least_imports(script):
-    pytest.importorskip("peft")
+    pytest.importorskip("trl")
     assert callable(importlib.import_module(f"docs.examples.{script}").main)
 
 

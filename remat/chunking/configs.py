@@ -78,6 +78,7 @@ class LoopConfigs:
 
     def _halved(self) -> Iterator[ChunkConfig]:
         halvings = range(1, min(self._length - 1, _COUNTS[-1] - 1).bit_length() + 1)
+        halvings = halvings[::-3][::-1] if self._target.is_hasty else halvings
         for longest in dict.fromkeys(-(-self._length >> times) for times in halvings):
             [body] = self._lower(longest)
             self._bodies[longest] = body

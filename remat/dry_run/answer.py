@@ -111,7 +111,9 @@ def _at_the_largest(
     step = search.at(size or 1)
     least = step.least_peak()
     if not size:
-        message = f"not even a {question.largest} of 1 fits in {budget}: it takes {format_bytes(least)}."
+        message = (
+            f"not even a {question.largest} of 1 fits in {budget}: it takes {format_bytes(least)}."
+        )
         raise _with_what_would_fit(BudgetError(message, least), model, question)
     question.progress("planning")
     largest = Largest(question.largest, size, plain, size == inputs.most)

@@ -57,7 +57,11 @@ def deepened(split: Split, path: str, length: int) -> Split | None:
     if len(found) != 1 or not _is_a_link(split, at := found[0]):
         return None
     before, template = split.pieces[at - 1 : at + 1]
-    pieces, inputs, annotations = split.pieces[: at + 1], list(split.inputs), dict(split.annotations)
+    pieces, inputs, annotations = (
+        split.pieces[: at + 1],
+        list(split.inputs),
+        dict(split.annotations),
+    )
     for number in range(_KEPT - 1, length - 1):
         nodes = dict(zip(before.makes, pieces[-1].makes, strict=True))
         own = [node for node in template.reads if node not in before.reads and node not in nodes]
@@ -92,7 +96,9 @@ def _is_a_link(split: Split, at: int) -> bool:
     return (
         before.graph is piece.graph
         and own <= set(split.inputs)
-        and all(split.readers[node] == [at + 1] and node not in split.outputs for node in piece.makes)
+        and all(
+            split.readers[node] == [at + 1] and node not in split.outputs for node in piece.makes
+        )
     )
 
 
@@ -109,5 +115,7 @@ def _like(node: fx.Node, *, shares_storage: bool) -> fx.Node:
 
     twin, value = fx.Graph().placeholder(node.name), dynamo.example_of(node)
     twin.meta = copy.copy(node.meta)
-    dynamo.set_example(twin, value if shares_storage else tree_map_only(torch.Tensor, another, value))
+    dynamo.set_example(
+        twin, value if shares_storage else tree_map_only(torch.Tensor, another, value)
+    )
     return twin

@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass, field, replace
 
-from remat.plan.objective import MinPeak, MinSaved, Objective, PeakLimit, RunOnce, Usage
+from remat.compile.driver import CompiledPlan
+from remat.plan.allocate import Allocation
+from remat.plan.objective import (
+    MinPeak,
+    MinSaved,
+    Objective,
+    PeakAndSavedLimit,
+    PeakLimit,
+    RunOnce,
+    Usage,
+)
 from remat.report.records import Point
 from remat.runtime import summary
 from remat.runtime.captured import CapturedGraph
@@ -11,6 +21,8 @@ from remat.runtime.layouts import Layouts, usages_of
 from remat.runtime.shapes import Sizes
 from remat.runtime.split import Gradients, Split
 from remat.runtime.split_report import joined, previews_within
+
+_NEARLY_FULL = 0.9
 
 
 @dataclass
@@ -38,7 +50,9 @@ class SizedStep:
         while True:
             load = trace.load(list(map(self._estimate, graphs, self._lean)))
             at = load.index(max(load))
-            running = {g for g, s in zip(graphs, trace.spans, strict=True) if at in (s.start, s.end)}
+            running = {
+                g for g, s in zip(graphs, trace.spans, strict=True) if at in (s.start, s.end)
+            }
             if running <= self._sliced:
                 return load[at] + room
             self._sliced |= running
@@ -49,12 +63,27 @@ class SizedStep:
         if self.split is None:
             plan = self.graph.whole.at(self.bounds).preview(PeakLimit(limit - carried))
         else:
-            plans = previews_within(self.split, self.bounds, limit, self.gradients, lean=self._lean)
-            plan = joined(self.split, plans, self.gradients, limit)
+            plan = joined(self.split, self._plans(self.split, limit), self.gradients, limit)
         report = replace(plan.report, sizes={})
         ends = (report.peak_bytes, report.added_compute), (report.baseline_peak_bytes, 0.0)
         points = pareto_front(Point(peak + carried, added) for peak, added in ends)
         return Forecast(report, summary.with_gradients(plan, carried) if carried else None, points)
+
+    def _plans(self, split: Split, limit: int) -> list[CompiledPlan]:
+        """Returns the pieces' plans. Near the limit, none can save more, but each may peak higher."""
+        if self.least_peak() < _NEARLY_FULL * limit:
+            return previews_within(split, self.bounds, limit, self.gradients, lean=self._lean)
+        graphs, plans = self._graphs, {}
+        usages = list(map(self._estimate, graphs, self._lean))
+        allocation = Allocation(split.trace(self.bounds, self.gradients), usages, limit)
+        for graph, lean in dict(zip(graphs, self._lean, strict=True)).items():
+            calls = [call for call, other in enumerate(graphs) if other is graph]
+            unit, own, room = graph.at(self.bounds), usages[calls[0]], allocation.room(*calls)
+            peak = min(room.forward, room.backward + own.outputs)
+            usage = unit.estimate(faster := PeakAndSavedLimit(peak, own.saved, rough=True))
+            is_taken = usage and all(allocation.take(call, usage) for call in calls)
+            plans[graph] = unit.preview(faster if is_taken else lean)
+        return [plans[graph] for graph in graphs]
 
     @property
     def _graphs(self) -> list[CapturedGraph]:

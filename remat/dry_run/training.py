@@ -78,7 +78,7 @@ class Training:
         )
 
     def gradients(self, model: nn.Module) -> Gradients:
-        """Returns what a step holds from its start, and whether gradients leave as they are made."""
+        """Returns what a step holds from its start, and whether gradients leave early."""
         if self.shards > 1:
             return Gradients(self._held_by_fsdp(model), are_hooked=True)
         found = gradients_of(model)
@@ -99,7 +99,9 @@ class Training:
             yield from [_ACCUMULATES] * bool(carried) + [_HOOKED] * are_hooked
 
     def _stored_bytes(self, model: nn.Module) -> dict[torch.Tensor, int]:
-        stored: dict[torch.Tensor, int] = {weight: _bytes_inside(weight) for weight in model.parameters()}
+        stored: dict[torch.Tensor, int] = {
+            weight: _bytes_inside(weight) for weight in model.parameters()
+        }
         if self.quantize:
             for weight in _quantizable(model):
                 stored[weight] = int(weight.numel() * _BYTES_PER_WEIGHT[self.quantize])

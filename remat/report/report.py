@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -61,12 +61,16 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as plain data, ready for `json.dump`."""
+        data = json.loads(json.dumps(asdict(self)))
+        for each in fields(Outlook) if self.outlook else ():
+            if getattr(self.outlook, each.name) == each.default:  # a question that was not asked
+                del data["outlook"][each.name]
         return {
             "version": FORMAT_VERSION,
             "peak_bytes": self.peak_bytes,
             "baseline_peak_bytes": self.baseline_peak_bytes,
             "planning_seconds": self.planning_seconds,
-            **json.loads(json.dumps(asdict(self))),
+            **data,
         }
 
     @classmethod

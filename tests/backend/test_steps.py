@@ -238,7 +238,8 @@ def test_the_report_is_of_the_whole_step():
     training.step(rows(N))
     report = training.backend.report()
     fields = json.loads(json.dumps(report.to_dict()))
-    assert str(report).startswith("remat, whole step: peak 6.")
+    assert str(report).startswith("Fits: a peak of 6.")
+    assert "remat, whole step: peak 6." in str(report)
     assert sum(graph["calls"] for graph in fields["graphs"]) == 12
     assert fields["step"]["budget_bytes"] == 50 * UNIT
     assert 12 * 9 * UNIT < report.baseline_peak_bytes < 13 * 9 * UNIT + 4 * UNIT

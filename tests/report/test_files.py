@@ -22,6 +22,7 @@ PROBE = """<script>document.body.textContent = JSON.stringify({
   overflows: document.documentElement.scrollWidth > innerWidth,
   drawn: [...document.querySelectorAll(".before, .after, .curve, .chosen, .bar")].map(
     (shape) => shape.getBoundingClientRect().width),
+  broken: [...document.querySelectorAll("span.whole")].map((each) => each.getClientRects().length),
   text: document.body.innerText,
 })</script>"""
 
@@ -51,6 +52,7 @@ def test_a_report_from_a_windows_editor_loads(report, tmp_path):
         ("<html>", "as a JSON report"),
         ('{"version": 1}', "not a report that remat saved"),
         ('{"version": 1, "graphs": [{"peak_bytes": "<b>"}]}', "expected int"),
+        ('{"version": 1, "graphs": [{"added_compute": NaN}]}', "found the number nan"),
     ],
 )
 def test_another_file_is_refused(text, message, tmp_path):
@@ -68,6 +70,7 @@ def test_a_notebook_gets_the_same_as_the_page(report):
 def test_the_page_in_a_browser(report, tmp_path):
     browser = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
     if browser is None:
+        assert not os.environ.get("REMAT_NEEDS_BROWSER"), "there is no Chromium on the PATH"
         pytest.skip("needs Chromium on the PATH")
     report.save(page := tmp_path / "report.html")
     page.write_text(page.read_text() + PROBE)
@@ -80,5 +83,7 @@ def test_the_page_in_a_browser(report, tmp_path):
     assert (seen["injected"], seen["fetched"], seen["overflows"]) == (0, 0, False)
     assert len(seen["drawn"]) > 8
     assert min(seen["drawn"]) > 0
+    assert set(seen["broken"]) == {1}
+    assert seen["text"].startswith("Fits: ")
     for expected in (HOSTILE, "What makes up the peak", "optimizer state", "to fit the budget"):
         assert expected in seen["text"]
