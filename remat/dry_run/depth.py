@@ -4,7 +4,6 @@ Tracing takes time for each block, but blocks that are alike all come to the sam
 """
 
 import copy
-from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -26,17 +25,17 @@ def shortened(model: nn.Module) -> tuple[nn.Module, dict[str, int]]:
         is_long = type(blocks) is nn.ModuleList and len(blocks) >= _DEEP
         if is_long and not path.startswith(tuple(f"{outer}." for outer in lengths)):
             kinds = [_kind(block) for block in blocks.children()]
-            if len(kinds) == len(blocks) and _differ_only_in_number(kinds):  # type: ignore[arg-type]
+            if len(kinds) == len(blocks) and _differ_only_in_number(kinds):
                 lengths[path] = len(kinds)
     twin = on_meta(model) if lengths else model
     for path in lengths:
-        del twin.get_submodule(path)[_KEPT:]  # type: ignore[attr-defined]
+        del twin.get_submodule(path)[_KEPT:]  # type: ignore[operator]
     return twin, lengths
 
 
-def _kind(block: nn.Module) -> list[Hashable]:
+def _kind(block: nn.Module) -> list[object]:
     """Returns what a block's graph depends on: its classes, its settings, and its tensors' types."""
-    found: list[Hashable] = []
+    found: list[object] = []
     for module in block.modules():
         found.append(type(module))
         found += (v for v in vars(module).values() if isinstance(v, (int, float, str, type(None))))
@@ -44,7 +43,7 @@ def _kind(block: nn.Module) -> list[Hashable]:
     return found + [(each.shape, each.dtype, each.requires_grad) for each in tensors]
 
 
-def _differ_only_in_number(kinds: list[list[Hashable]]) -> bool:
+def _differ_only_in_number(kinds: list[list[object]]) -> bool:
     numbers = tuple(range(len(kinds)))
     columns = zip(*kinds, strict=False)
     return len(set(map(len, kinds))) == 1 and all(len(set(c)) == 1 or c == numbers for c in columns)
