@@ -143,6 +143,7 @@ def test_checkpointing_that_was_left_on_is_taken_over():
     model, ids = gpt2().train(), torch.randint(4096, (4, 32))
     model.transformer.wte.requires_grad_(False)
     model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()  # a second hook, as TRL adds one in each step
     backend = remat.huggingface.compile_for_training(model, budget="1GiB", compiler="aten")
     model(ids, labels=ids).loss.backward()
     (graph,) = backend.report().graphs

@@ -12,12 +12,12 @@ import trl
 import remat
 
 MODEL = "distilbert/distilgpt2"
-STEPS, BATCH, CHARACTERS = 3, 4, 400
+STEPS, BATCH, WORDS = 3, 4, 64
 
 
 def passages(count):
-    text = " ".join(" ".join(topics.values()).split())
-    return [text[start : start + CHARACTERS] for start in range(0, count * CHARACTERS, CHARACTERS)]
+    words = [f" {word}" for word in " ".join(topics.values()).split()]
+    return ["".join(words[start : start + WORDS]) for start in range(0, count * WORDS, WORDS)]
 
 
 def sft(model, settings, **options):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from remat.eager.checkpoint import checkpoint
@@ -39,10 +40,10 @@ def without_own_checkpointing(model: nn.Module) -> Iterator[None]:
     With it go the hooks that make frozen embeddings need a gradient, which only it has a use for.
     """
     modules = [module for module in model.modules() if _checkpoints_itself(module)]
-    owners = model.modules() if modules else ()
-    handles = [handle for each in owners for handle in vars(each).get("_require_grads_hooks", ())]
-    tables = ((handle.hooks_dict_ref(), handle.id) for handle in handles)
-    hooks = [(table, key, table.pop(key)) for table, key in tables if key in (table or ())]
+    owners = model.modules() if modules or not torch.is_grad_enabled() else ()
+    tables = (vars(owner)["_forward_hooks"] for owner in owners)
+    found = [(table, key) for table in tables for key in table if _asks_for_grad(table[key])]
+    hooks = [(table, key, table.pop(key)) for table, key in found]
     for module in modules:
         vars(module)["gradient_checkpointing"] = False
     try:
@@ -52,6 +53,13 @@ def without_own_checkpointing(model: nn.Module) -> Iterator[None]:
             vars(module)["gradient_checkpointing"] = True
         for table, key, hook in hooks:
             table[key] = hook
+
+
+def _asks_for_grad(hook: object) -> bool:
+    """Knows such a hook by its name: each trainer adds one more, and only the last has a handle."""
+    package = str(getattr(hook, "__module__", "")).partition(".")[0]
+    name = getattr(hook, "__name__", "")
+    return package in ("transformers", "peft") and name.startswith("make_inputs_require_grad")
 
 
 def _checkpoints_itself(module: nn.Module) -> bool:
