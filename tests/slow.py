@@ -41,6 +41,9 @@ _CASES = {
         "test_below_the_sum_of_the_blocks_inputs_some_of_them_are_dropped": [220],
         "test_explain_splits_as_the_backend_does": ["min"],
     },
+    "test_trl.py": {
+        "test_a_trainer_keeps_the_budget_and_logs_the_same": ["dpo-False-remat first"],
+    },
 }
 
 SLOW = {

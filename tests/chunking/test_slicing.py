@@ -288,8 +288,9 @@ def test_the_report_says_that_returned_logits_cannot_be_sliced():
     head = Head()
     head.loss = lambda head, logits, ids: (LOSSES["plain"](head, logits, ids), logits)
     report = measured_peak(head, tokens(), lambda output: output[0], budget="min", slicing=True)[1]
-    assert "return only the loss" in str(report)
-    assert "the output of out (2.0 MiB) is returned" in str(report)
+    text = " ".join(str(report).split())
+    assert "return only the loss" in text
+    assert "the output of out (2.0 MiB) is returned" in text
 
 
 @needs_cuda
