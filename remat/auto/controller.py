@@ -195,6 +195,10 @@ class Controller:
         elif causes.total() > plan.slack:
             overrun = Overrun(plan.peak + causes.total(), plan.limit, causes)
         else:
+            plan.misses = plan.misses + 1 if step.has_unplanned_calls else 0
+            if plan.misses > 1 and self._refinements < _MAX_REFINEMENTS:  # it fits, but is slow
+                self._plans = [other for other in self._plans if other is not plan]
+                self._refinements += 1
             return
         self._plans.clear()
         if self._resolver and self._resolver.binds:

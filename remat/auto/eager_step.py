@@ -43,6 +43,7 @@ class EagerStep:
     ) -> None:
         self.machine, self.seen, self.plan = machine, seen, plan
         self.excess: Counter[str] = Counter()  # by which it may have gone beyond its plan, by cause
+        self.has_unplanned_calls = False  # of blocks, which then ran lean
         self.meter = AllocatorMeter(model.device, seen.carried) if model.is_gpu else None
         self.recorder = None if plan else Recorder(model)
         self._model, self._weights, self._on_backward_end = model, weights, on_backward_end
@@ -122,6 +123,7 @@ class EagerStep:
             return LEAN
         known = plan.seen.blocks.get(key)
         if known is None or not known.cover(inputs):
+            self.has_unplanned_calls = True
             cause = "larger inputs to a block" if known else "more calls of blocks than before"
             made = (
                 t for t in leaves_of((args, kwargs)) if isinstance(t, torch.Tensor) and t.grad_fn

@@ -69,6 +69,7 @@ class StepPlan:
     certain: int  # that peak without what is only guessed
     report: Report
     at_least: list[Holding]  # what `least` is made of
+    misses: int = 0  # steps in a row with calls of blocks that it has no plan for
 
     @property
     def slack(self) -> int:

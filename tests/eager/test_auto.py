@@ -170,6 +170,21 @@ def test_a_batch_that_grows_is_protected_at_once():
     assert min(peaks[1], peaks[3], peaks[-1]) > 0.85 * budget
 
 
+def test_blocks_that_begin_to_get_a_mask_are_planned_again():
+    class Masked(Block):
+        def forward(self, x, mask):
+            return super().forward(x if mask is None else x * mask)
+
+    class Padded(Model):
+        def forward(self, x):
+            mask = None if x.all() else x != 0
+            return functools.reduce(lambda x, block: block(x, mask), self.blocks, self.first * x)
+
+    remat.auto_checkpoint(model := Padded(Masked), "1GiB")
+    peaks = [peak_of(model, x) for x in [batch()] * 2 + [batch().relu()] * 4]
+    assert peaks[2] < peaks[1] <= peaks[-1]
+
+
 def test_experts_that_get_more_rows_are_noticed_within_the_step():
     model, few, many = Model(Experts, depth=8), batch() - 1.5, batch() + 5
     remat.auto_checkpoint(model, budget := 28 * ACTIVATION)
