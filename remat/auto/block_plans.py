@@ -17,7 +17,8 @@ from remat.plan.solve import Candidates, solve
 from remat.policy.answers import MUSTS, RECOMPUTES, RUNS_ONCE, CheckpointPolicy
 
 _LEVELS = 8  # of saved bytes, between none and all
-_SECONDS_PER_REGION, _SECONDS_PER_OP = 2e-3, 1e-4  # of Python; the second in a selective region
+_SECONDS_PER_REGION = 2e-3  # of Python
+_SECONDS_PER_OP = 2.5e-4  # in a selective region: from 1e-4 on a fast host to 5e-4 on a slow one
 _PENALTY = 10  # times the block's forward, for overruling the policy's preferences
 
 
