@@ -11,7 +11,7 @@ import remat
 
 MODEL = "distilbert/distilgpt2"
 STEPS, BATCH, LENGTH = 3, 4, 256
-BUDGET = "450MiB"
+BUDGET = "640MiB"
 STARTED = time.monotonic()
 
 
