@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 on Python's reference manual: plainly, with checkpointing, and under remat."""
+"""Fine-tunes distilgpt2's blocks on Python's manual: plainly, with checkpointing, and under remat."""
 
 import copy
 import time
@@ -11,7 +11,7 @@ import remat
 
 MODEL = "distilbert/distilgpt2"
 STEPS, BATCH, LENGTH = 3, 4, 256
-BUDGET = "640MiB"
+BUDGET = "256MiB"
 STARTED = time.monotonic()
 
 
@@ -30,6 +30,7 @@ def load():
         say(f"{MODEL} could not be downloaded, so this run has random weights and reads bytes.")
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **options))
         tokens = list(text.encode())
+    model.get_input_embeddings().requires_grad_(False)  # and with them the head, which is tied
     return model.train(), torch.tensor(tokens[: STEPS * BATCH * LENGTH]).view(STEPS, BATCH, LENGTH)
 
 
