@@ -45,7 +45,8 @@ from remat.runtime.step_plan import (
 # Sizes that keep coming get a plan of their own, if theirs was made for larger ones. The first few such
 # plans are exact. If more are needed the sizes evidently drift, and the plans get a little headroom.
 _EXACT_REFINEMENTS, _MAX_REFINEMENTS, _REFINED_HEADROOM = 6, 12, 0.2
-_USES_BEFORE_REFINING = 32  # unless the same sizes come twice in a row
+# Unless the same sizes come twice in a row, that waits until it could have saved the time of a compile.
+_COMPILE_SECONDS = 20.0
 _PATIENCE = 8  # steps to wait for one that is as large as a surprise was
 _WORTH_A_PLAN = 0.03  # of the peak
 
@@ -248,11 +249,11 @@ class StepPlanCache:
         loose = volume(sizes) * 2**headroom < 0.92 * volume(step_plan.bounds)
         if not (step_plan.costs_time and loose) or self._graph.shapes.are_declared:
             return None
-        step_plan.loose_uses += 1
-        due = repeats or step_plan.loose_uses >= _USES_BEFORE_REFINING
+        step_plan.seconds_lost += step_plan.added_seconds * volume(sizes) / volume(step_plan.bounds)
+        due = repeats or step_plan.seconds_lost >= _COMPILE_SECONDS
         if not due or self._refinements == _MAX_REFINEMENTS:
             return None
-        step_plan.loose_uses, self._refinements = 0, self._refinements + 1
+        step_plan.seconds_lost, self._refinements = 0.0, self._refinements + 1
         return min(self._headroom, headroom)
 
     def _fitted(self, step: ObservedStep, trace: Trace, weight_bytes: int) -> ProfiledStep:

@@ -104,7 +104,7 @@ class StepPlan:
     limit: int
     report: StepReport | None = None  # None for a graph that is the whole step
     profiled: ProfiledStep | None = None  # the same
-    loose_uses: int = 0  # by steps that were much smaller than its bounds
+    seconds_lost: float = 0.0  # to recomputing, in steps that were much smaller than its bounds
 
     @property
     def bounds(self) -> Sizes:
@@ -117,6 +117,11 @@ class StepPlan:
     @property
     def costs_time(self) -> bool:
         return any(plan.report.added_compute for plan in self.plans.values())
+
+    @property
+    def added_seconds(self) -> float:
+        """Returns the time that it adds to a step at its bounds, by the cost model."""
+        return sum(plan.report.added_compute * plan.seconds for plan in self.plans.values())
 
     def plan_for(self, key: Key, sizes: Sizes) -> CompiledPlan | None:
         plan = self.plans.get(key)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import remat
+from remat.runtime import plan_cache
 from tests.backend.training import ROW, Broken, Training, compiles, per_block, rows, whole
 from tests.support import Stack, both_compilers
 
@@ -43,6 +44,20 @@ def test_a_hundred_lengths_take_few_compiles(order, wrap, most):
             training.run(rows(count)).backward()
             training.model.zero_grad()
     assert compiles() - before <= most
+
+
+@pytest.mark.parametrize("pays", [False, True])
+def test_sizes_that_never_repeat_get_a_closer_plan_once_that_pays_for_a_compile(pays, monkeypatch):
+    if pays:
+        monkeypatch.setattr(plan_cache, "_COMPILE_SECONDS", 1e-3)
+    training = Training(Stack(4), whole, budget=BUDGET)
+    for count in (300, 5000):
+        training.step(rows(count))
+    before = compiles()
+    for count in range(1000, 1040):
+        training.run(rows(count)).backward()
+        training.model.zero_grad()
+    assert compiles() - before == pays
 
 
 def test_a_batch_that_cannot_double_still_gets_some_headroom():
