@@ -15,6 +15,7 @@ import transformers
 
 import remat
 from remat import versions
+from remat.huggingface.switches import without_own_checkpointing
 from tests.support import Stack, measure_steps, peak_bytes
 
 
@@ -149,6 +150,15 @@ def test_checkpointing_that_was_left_on_is_taken_over():
     (graph,) = backend.report().graphs
     assert not graph.added_compute
     assert model.is_gradient_checkpointing
+    assert model.transformer.wte(ids).requires_grad
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_with_no_checkpointing_only_a_reference_pass_loses_the_embeddings_hook(trains):
+    model, ids = gpt2().requires_grad_(False), torch.randint(4096, (1, 8))
+    model.enable_input_require_grads()
+    with torch.set_grad_enabled(trains), without_own_checkpointing(model):
+        assert model.transformer.wte(ids).requires_grad == trains
     assert model.transformer.wte(ids).requires_grad
 
 

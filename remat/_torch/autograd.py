@@ -28,6 +28,7 @@ MODULE_TABLES = (
 )
 
 children_of = operator.attrgetter("_modules")
+forward_hooks_of = operator.attrgetter("_forward_hooks")
 backward_id = torch._C._current_graph_task_id
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 current_node = torch._C._current_autograd_node

@@ -131,11 +131,15 @@ class Controller:
         )
         repeats = self._step is not None and self._step.seen.inputs == seen.inputs
         is_loose = plan is not None and plan.costs_time and plan.seen.inputs != seen.inputs
-        if repeats and is_loose and self._refinements < _MAX_REFINEMENTS:
-            self._refinements += 1
+        if repeats and is_loose and self._take_a_refinement():
             return None
         self._latest = plan or self._latest
         return plan
+
+    def _take_a_refinement(self) -> bool:
+        """Returns whether one more step may be recorded just to get a faster plan, and counts it."""
+        self._refinements += 1
+        return self._refinements <= _MAX_REFINEMENTS
 
     def _backward_ended(self, step: EagerStep) -> None:
         if step.machine.state is State.OVER:
@@ -196,9 +200,8 @@ class Controller:
             overrun = Overrun(plan.peak + causes.total(), plan.limit, causes)
         else:
             plan.misses = plan.misses + 1 if step.has_unplanned_calls else 0
-            if plan.misses > 1 and self._refinements < _MAX_REFINEMENTS:  # it fits, but is slow
+            if plan.misses > 1 and self._take_a_refinement():  # it fits, but is slow
                 self._plans = [other for other in self._plans if other is not plan]
-                self._refinements += 1
             return
         self._plans.clear()
         if self._resolver and self._resolver.binds:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from remat._torch import autograd
 from remat.eager.checkpoint import checkpoint
 
 _CAPTURED = "output_router_logits", "output_hidden_states", "output_attentions"
@@ -38,10 +39,11 @@ def without_own_checkpointing(model: nn.Module) -> Iterator[None]:
     """Turns off a model's gradient checkpointing for one call, unless remat's own function does it.
 
     With it go the hooks that make frozen embeddings need a gradient, which only it has a use for.
+    They go in a call with no gradient too, where they would break a reference model's graph.
     """
     modules = [module for module in model.modules() if _checkpoints_itself(module)]
     owners = model.modules() if modules or not torch.is_grad_enabled() else ()
-    tables = (vars(owner)["_forward_hooks"] for owner in owners)
+    tables = map(autograd.forward_hooks_of, owners)
     found = [(table, key) for table in tables for key in table if _asks_for_grad(table[key])]
     hooks = [(table, key, table.pop(key)) for table, key in found]
     for module in modules:
