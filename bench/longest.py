@@ -70,7 +70,7 @@ def _held(prepare, length, limit):
 
 def _by_hand(model, budget):
     """Hugging Face's checkpointing of every block, and a loss in checkpointed chunks."""
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     llama = model.get_base_model()
 
     def chunk_loss(hidden, labels):

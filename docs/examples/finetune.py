@@ -61,7 +61,7 @@ def main():
     rows = [train("plain", copy.deepcopy(model), batches)]
 
     by_hand = copy.deepcopy(model)
-    by_hand.gradient_checkpointing_enable()
+    by_hand.activation_checkpointing_enable()
     rows.append(train("gradient checkpointing", by_hand, batches))
 
     compiler = "inductor" if gpu else "aten"  # which spares a CPU minutes of compiling C++
