@@ -86,7 +86,7 @@ class _Matcher:
     def _rows(self, node: fx.Node) -> _Addition | None:
         if ops.name_of(node.target) == "prims::convert_element_type" and len(node.users) == 1:
             node = nodes.first_input(node)
-        if len(node.users) > 1 or not (operands := _embedding_backward(node)):
+        if len(node.users) > 1 or not (operands := embedding_backward(node)):
             return None
         (rows, indices, *_), bound = operands, self._model.allocator.bound
         width = max(4, rows.meta["val"].itemsize)
@@ -110,7 +110,7 @@ def _is_transpose(node: fx.Node) -> bool:
     return is_swap or node.target is aten.t.default
 
 
-def _embedding_backward(node: fx.Node) -> tuple[Any, ...] | None:
+def embedding_backward(node: fx.Node) -> tuple[Any, ...] | None:
     """Returns the operands of `add_rows_to_grad`, if this is ATen's op or one of Inductor's forms."""
     args: Any = node.args
     if node.target is aten.embedding_dense_backward.default:

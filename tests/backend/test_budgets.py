@@ -80,6 +80,26 @@ def test_inductors_peak_is_within_budget_and_as_reported(workload):
     assert 0.8 * budget <= peak <= report.peak_bytes <= min(budget, peak + 8192)
 
 
+class Embedded(nn.Module):
+    """Its backward ends by adding up three branches, and scattering that into a far larger table."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(16384, 16)
+        self.branches = nn.ModuleList(nn.Linear(16, 16, bias=False) for _ in range(3))
+
+    def forward(self, ids):
+        hidden = F.rms_norm(self.embedding(ids), [16])
+        first, second, third = (branch(hidden) for branch in self.branches)
+        return (first * second * third).sum()
+
+
+def test_an_embeddings_gradient_is_made_beside_little_more_than_its_rows():
+    model, rows = Embedded(), 1024 * 16 * 4
+    peak, _ = measured_peak(model, torch.randint(16384, (1024,)), compiler="inductor")
+    assert peak < model.embedding.weight.nbytes + 2 * rows
+
+
 def sum_of_parts(error):
     units = {"B": 1, "KiB": 2**10, "MiB": 2**20}
     parts = re.findall(r"^ +(\S+) (\w+)  ", str(error), re.MULTILINE)

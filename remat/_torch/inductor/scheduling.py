@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._inductor import ir
 from torch._inductor.codegen import wrapper
 from torch._inductor.scheduler import NopKernelSchedulerNode
 
-from remat._torch.inductor import V, buffer_bytes
+from remat._torch.inductor import V, buffer_bytes, size_hint
 from remat._torch.inductor.patches import Patches
 
 _COPY_IF_RETAINED = (
@@ -40,12 +41,16 @@ vars(_realize).update(
 
 
 def fuse_only_nearby(patches: Patches, scheduled: list[Any]) -> None:
-    """Forbids fusion across library kernels. A Triton template is one, but may take in later ops."""
+    """Forbids fusion across library kernels. A Triton template is one, but may take in later ops.
+
+    A scatter into a larger tensor runs alone, or that tensor would live beside its neighbours' inputs.
+    """
     scheduler, count = V.graph.scheduler, len(scheduled)
     runs, run = {}, 0
     for node in scheduled:
         run += node.is_template()
-        runs.update(dict.fromkeys(node.get_operation_names(), run))
+        own = node if _scatters_into_more(node.node) else run
+        runs.update(dict.fromkeys(node.get_operation_names(), own))
         run += node.is_extern()
 
     def can_fuse(stock: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
@@ -53,6 +58,12 @@ def fuse_only_nearby(patches: Patches, scheduled: list[Any]) -> None:
         return not apart and stock(first, second, *args, **kwargs)
 
     patches.replace(scheduler, "can_fuse", can_fuse, due=lambda: len(scheduler.nodes) < count)
+
+
+def _scatters_into_more(buffer: Any) -> bool:
+    if not isinstance(scatter := getattr(buffer, "data", None), ir.Scatter):
+        return False
+    return size_hint(scatter.get_numel()) < size_hint(buffer.layout.target.get_numel())
 
 
 def free_promptly(patches: Patches, threshold: int, owned: Collection[str]) -> None:

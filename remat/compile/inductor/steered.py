@@ -1,6 +1,6 @@
 """Compiles one flat graph with Inductor, held to the graph's order and audited."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from remat.graph import nodes
 from remat.ops import Trait
 from remat.passes import offload
 from remat.passes.fusion import ends_fusion_window
+from remat.passes.in_place import embedding_backward
 
 
 def compile_steered(
@@ -37,7 +38,7 @@ def compile_steered(
     key = settings, live_ins, flush_bytes, builds_key
     transfers = offload.OFFLOAD_START, offload.OFFLOAD_WAIT, offload.RELOAD_START
     is_gpu = live_ins.model.is_gpu
-    steering = Steering(repr(key), _far_reaching, flush_bytes, live_ins.owned, transfers, is_gpu)
+    steering = Steering(repr(key), _stored, flush_bytes, live_ins.owned, transfers, is_gpu)
     auditor = Auditor(live_ins, builds)
     compiled, found = compile_watched(gm, inputs, steering, auditor, **options)
     if not found:
@@ -62,6 +63,20 @@ def _is_reshaped(node: fx.Node) -> bool:
     value = node.meta.get("val")
     is_image = isinstance(value, torch.Tensor) and value.dim() == 4
     return is_image and any(ops.has(user.target, Trait.MAY_COPY) for user in node.users)
+
+
+def _stored(graph: fx.Graph) -> list[fx.Node]:
+    """Returns the values that Inductor is to keep in memory, and not compute inside their readers."""
+    return list(dict.fromkeys([*_far_reaching(graph), *_rows_for_larger_tables(graph)]))
+
+
+def _rows_for_larger_tables(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Yields the rows of embeddings' gradients. Inlined, their inputs would live beside the table."""
+    for node in graph.nodes:
+        if operands := embedding_backward(node):
+            rows = nodes.base_of(operands[0])
+            if rows.op == "call_function" and nodes.nbytes(rows) < nodes.nbytes(node):
+                yield rows
 
 
 def _far_reaching(graph: fx.Graph) -> list[fx.Node]:
