@@ -21,6 +21,10 @@ from remat.runtime.resolver import BudgetResolver
 _CONTEXT_BYTES = 2**29  # that an accelerator's driver and libraries take
 _GAPS = 0.1  # of what is left for the step, which is lost between the allocator's blocks
 _TRIED_LORA = 16
+_SEGMENTS = (
+    "train with PYTORCH_ALLOC_CONF=expandable_segments:True in the environment. The default "
+    "allocator can lose more than the margin between large tensors, and run out of memory."
+)
 _GROUPS = (
     "this keeps each block's input. A larger size may fit at more cost, by recomputing some of those "
     "too: ask for that size to see."
@@ -45,12 +49,13 @@ def explain(model: nn.Module, inputs: Inputs, question: Question) -> Report:
             except BudgetError as error:
                 raise _with_what_would_fit(error, model, question) from None
     report = Report((found.graph,), found.step)
+    fills_a_card = question.device_memory is not None and question.device.type == "cuda"
     outlook = Outlook(
         str(question.device),
         training.weight_bytes(model),
         training.optimizer_bytes(model),
         found.curve,
-        (*notes, *training.notes(model)),
+        (*[_SEGMENTS] * fills_a_card, *notes, *training.notes(model)),
         question.device_memory,
         _reserved(model, question),
         _line(budget, report.peak_bytes, question),

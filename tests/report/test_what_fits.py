@@ -57,6 +57,11 @@ def test_when_nothing_fits_it_says_what_would():
         outlook(linears(), device_memory="800KiB")
 
 
+def test_an_answer_for_a_card_asks_for_expandable_segments():
+    assert "expandable_segments" in outlook(linears(), device="cuda", device_memory="1GiB").notes[0]
+    assert "expandable_segments" not in str(outlook(linears(), device_memory="1GiB").notes)
+
+
 @pytest.mark.parametrize("blocks", [2, 14])
 def test_the_largest_batch_trains_within_the_budget_and_nearly_fills_it(blocks):
     model, options = Stack(depth=blocks), {"budget": 4 * MIB, "compiler": "aten"}
