@@ -19,7 +19,7 @@ from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions
@@ -166,6 +166,11 @@ def inputs_mutated_afterwards(graph: fx.Graph) -> list[fx.Node]:
 def is_surely_contiguous(tensor: torch.Tensor) -> bool:
     """Returns whether a traced tensor is contiguous, with no guard added."""
     return is_contiguous_or_false(tensor)
+
+
+def are_surely_equal(first: int | torch.SymInt, second: int | torch.SymInt) -> bool:
+    """Returns whether the graph's guards make two sizes equal, with no guard added."""
+    return statically_known_true(first == second)
 
 
 def expression(size: int | torch.SymInt) -> int | sympy.Expr:

@@ -214,6 +214,29 @@ def test_one_compile_serves_every_length(compiler):
         assert peak_bytes(lambda: run(x).backward()) <= LOGITS // 4  # noqa: B023
 
 
+class Labelled(nn.Linear):
+    def forward(self, hidden, labels):
+        return F.cross_entropy(super().forward(hidden).flatten(0, 1), labels.flatten())
+
+
+@both_compilers
+def test_a_head_is_sliced_when_batch_and_length_both_vary(compiler):
+    """The labels have sizes of their own, and only a guard on the products ties them to the tokens."""
+    plain = Labelled(16, 2048)
+    ours = copy.deepcopy(plain)
+    run, _ = compiled(ours, compiler=compiler, budget="1MiB", slicing=True)  # of 4 for the logits
+    for sizes in ((5, 100), (3, 70)):
+        inputs = torch.randn(*sizes, 16), torch.randint(2048, sizes)
+        for each in inputs:
+            torch._dynamo.mark_dynamic(each, (0, 1))
+        for model, call in ((plain, plain), (ours, run)):
+            model.zero_grad()
+            call(*inputs).backward()
+        torch.testing.assert_close(ours.weight.grad, plain.weight.grad)
+        ours.zero_grad()
+        assert peak_bytes(lambda: run(*inputs).backward()) <= 2**20  # noqa: B023
+
+
 def test_slices_are_only_as_fine_as_the_budget_needs():
     def counts(budget):
         report = measured_peak(Head(), tokens(), budget=budget, slicing=True)[1]
