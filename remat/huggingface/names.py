@@ -27,4 +27,5 @@ def backend_name(backend: Backend) -> str:
     member = str.__new__(DynamoBackend, name.upper())
     member._name_ = member._value_ = name.upper()
     DynamoBackend._value2member_map_[name.upper()] = member
+    DynamoBackend._member_map_[name.upper()] = member  # where early Python 3.11 looks, to copy one
     return name
