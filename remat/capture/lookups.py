@@ -1,7 +1,7 @@
 """Tells Dynamo that a lookup has one index for each row, where it sees two unrelated sizes.
 
 `gather` allows fewer indices than rows, so logits and labels of varying length get a symbol each. A loop
-can slice the two together only if they have the same one.
+can slice the two together only if a guard makes those equal.
 """
 
 import torch

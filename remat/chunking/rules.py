@@ -96,12 +96,12 @@ def _labelled(op: fx.Node, shapes: list[Shape], place: int, axis: Axis) -> list[
         return first and second and _folded(first, second)
     label = labels[place][axis.dim]
     dims = [list(each).index(label) if label in each else None for each in labels]
-    tensors = [*(operand.meta["val"] for operand in operands_of(op)), *values_of(op)]
 
     def is_as_long(at: int, dim: int) -> bool:
         """Two inputs' products of sizes stay unlike in form, even where a guard makes them equal."""
         if difference(shapes[at][dim], shapes[place][axis.dim]) == 0:
             return True
+        tensors = [*(operand.meta["val"] for operand in operands_of(op)), *values_of(op)]
         sizes = tensors[at].shape[dim], tensors[place].shape[axis.dim]
         return axis.is_plain and aot.are_surely_equal(*sizes)  # they need not share a factor
 

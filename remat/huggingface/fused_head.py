@@ -48,7 +48,6 @@ def _per_token(
     score_ids: None,
 ) -> tuple[torch.Tensor | None, ...]:
     """Returns each target's log-probability, and those statistics of its logits that are `wanted`."""
-    targets = targets.view(hidden.shape[0])  # which tells a trace that each row has one
     logits = F.linear(
         hidden, weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
     )
