@@ -269,8 +269,8 @@ def test_memory_need_not_grow_with_a_symbol(shape):
 
 def test_a_model_that_dynamo_gives_up_on_is_named_once():
     model = nn.Sequential(nn.Linear(16, 16), nn.Tanh())
-    model.compile(backend=backend())
-    _, told = train(model, lambda number: model(rows(8)).sum().backward(), 3)
+    run = torch.compile(torch._dynamo.decorators.skip(lambda x: model(x)), backend=backend())
+    _, told = train(model, lambda number: run(rows(8)).sum().backward(), 3)
     assert [len(texts) for texts in told] == [0, 1, 0]
     assert "binds nothing" in told[1][0]
     assert f"{__file__}:" in told[1][0]
