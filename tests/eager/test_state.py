@@ -14,6 +14,7 @@ import torch.autograd.forward_ad as forward_ad
 import torch.utils.checkpoint as stock
 import transformers
 from torch import nn
+from torch.jit._script import script  # which torch.jit exports only before 2.16
 
 import remat
 from remat import CheckpointError, checkpoint
@@ -34,7 +35,7 @@ def test_a_lazy_module():
 
 def test_a_scripted_module():
     def scenario(ck):
-        model = nn.Sequential(torch.jit.script(nn.Linear(D, D)), nn.Tanh())
+        model = nn.Sequential(script(nn.Linear(D, D)), nn.Tanh())
         return finish(model, ck(model, rows()))
 
     assert_same_as_plain(scenario)
@@ -313,7 +314,7 @@ def some_noise():
         lambda: lambda: torch.ops.aten.rand([D]),
         lambda: torch.compile(some_noise, backend="aot_eager"),
         lambda: torch.compile(some_noise),
-        lambda: torch.jit.script(some_noise),
+        lambda: script(some_noise),
     ],
 )
 def test_a_hidden_draw_that_changes_no_saved_tensor_is_rewound_beside_another_thread(hide):
