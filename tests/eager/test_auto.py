@@ -123,7 +123,7 @@ def test_where_python_is_dear_the_parts_of_a_block_are_checkpointed(monkeypatch)
 
 def test_under_torch_compile_every_block_is_checkpointed():
     remat.auto_checkpoint(model := Stack(depth=2), "1GiB")
-    loss = torch.compile(model, backend="eager", fullgraph=True)(batch())
+    loss = torch.compile(model, backend="aot_eager", fullgraph=True)(batch())
     assert runs_in_backward(loss, aten.gelu.default) == 2
 
 
