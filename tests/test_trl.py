@@ -7,6 +7,7 @@ import tokenizers
 import torch
 import transformers
 
+from remat.errors import RematError
 from remat.huggingface import compile_for_training, fused_head
 from tests.support import measure_steps
 
@@ -15,6 +16,9 @@ pytestmark = pytest.mark.filterwarnings("error:remat")
 
 WORDS, LENGTH = 2048, 64
 BUDGET = 4 * LENGTH * WORDS * 4  # the logits of one batch
+pads_heads = pytest.mark.skipif(
+    trl.__version__.startswith("1.20."), reason="this TRL scores every row of a head"
+)
 
 
 def texts(length):
@@ -53,13 +57,15 @@ def grpo(model, settings, **options):
     return trl.GRPOTrainer(model, reward, config, train_dataset=data, **options)
 
 
-def run(make_trainer, folder, has_adapter, order=None):
+def run(make_trainer, folder, has_adapter, order=None, padding=0):
     """Returns what two steps have logged, and their peaks."""
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=WORDS, hidden_size=16, intermediate_size=32, num_hidden_layers=1,
+        vocab_size=WORDS + padding, hidden_size=16, intermediate_size=32, num_hidden_layers=1,
         num_attention_heads=2, initializer_range=0.3,
     )  # fmt: skip
+    if padding:
+        config.unpadded_vocab_size = WORDS
     model = transformers.LlamaForCausalLM(config)
     if order == "remat first":
         compile_for_training(model, budget=BUDGET, compiler="aten")
@@ -98,10 +104,32 @@ def test_a_trainer_keeps_the_budget_and_logs_the_same(make_trainer, has_adapter,
         assert log == pytest.approx(plain_log, rel=1e-3, abs=1e-4)
 
 
-@pytest.mark.parametrize(("cap", "has_bias"), [(None, False), (2.0, True)])
-def test_the_head_in_plain_ops_is_trls(cap, has_bias):
+@pads_heads
+def test_a_padded_head_keeps_the_budget_and_logs_the_same(tmp_path):
+    expected, _ = run(sft, tmp_path, False, padding=256)
+    logs, peaks = run(sft, tmp_path, False, "TRL first", padding=256)
+    assert max(peaks) <= BUDGET
+    for log, plain_log in zip(logs, expected, strict=True):
+        assert log == pytest.approx(plain_log, rel=1e-3, abs=1e-4)
+
+
+def test_a_head_with_other_arguments_is_refused(tmp_path, monkeypatch):
+    class LaterHead:
+        @staticmethod
+        def forward(ctx, hidden, weight, targets, bias): ...
+
+    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", LaterHead)
+    with pytest.raises(RematError, match=r"does not know the fused head of TRL.*pip install"):
+        run(sft, tmp_path, False, "TRL first")
+
+
+@pytest.mark.parametrize(
+    ("cap", "has_bias", "vocab_size"),
+    [(None, False, ()), (2.0, True, ()), pytest.param(None, True, (41,), marks=pads_heads)],
+)
+def test_the_head_in_plain_ops_is_trls(cap, has_bias, vocab_size):
     leaves = torch.randn(9, 8), torch.randn(50, 8), torch.randn(50)
-    targets = torch.randint(50, (9,))
+    targets = torch.randint(41, (9,))
     wanted = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 
     def results():
@@ -118,6 +146,7 @@ def test_the_head_in_plain_ops_is_trls(cap, has_bias):
             wanted,
             None,
             None,
+            *vocab_size,
         )
         (outputs[0] + outputs[1].square()).sum().backward()
         return outputs, [each.grad for each in inputs]
