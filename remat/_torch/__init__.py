@@ -10,6 +10,7 @@ from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfi
 from torch._library.simple_registry import singleton as _registry
 from torch._library.utils import is_builtin
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import SAC_IGNORED_OPS
@@ -28,6 +29,11 @@ def has_declared_effect(op: object) -> bool:
 def storage_id(tensor: torch.Tensor) -> int | None:
     """Returns a number that is equal for tensors that share memory, while one of them lives."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def reserve_storage_id(tensor: torch.Tensor) -> object:
+    """Returns an object that keeps any later tensor from getting this one's id. It holds no data."""
+    return StorageWeakRef(tensor.untyped_storage()) if torch._C._has_storage(tensor) else None
 
 
 def inner_tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from remat._torch import autograd, storage_id
+from remat._torch import autograd, reserve_storage_id, storage_id
 from remat._torch.ambient import StateSnapshot
 from remat.eager.offload import OffloadedTensor, Offloader
 
@@ -132,6 +132,7 @@ class Cache:
     has_spent_a_must: bool = False  # a replay has taken the result of an op that may not run again
     _calls: list[Call] = field(default_factory=list)
     _makers: dict[int | None, Call] = field(default_factory=dict)  # by storage
+    _reserved: list[object] = field(default_factory=list)  # keep the keys of `_makers` unique
     _progress: int = 0
 
     def maker_of(self, tensor: torch.Tensor) -> Call | None:
@@ -154,7 +155,9 @@ class Cache:
             maker.was_read = True
         call = Call(key, self._progress, reads)
         self._calls.append(call)
-        self._makers.update((storage_id(tensor), call) for tensor in outputs)
+        for tensor in outputs:
+            self._makers[storage_id(tensor)] = call
+            self._reserved.append(reserve_storage_id(tensor))
         return call
 
     def autograd_saved(self, tensor: torch.Tensor) -> Any:
@@ -179,7 +182,7 @@ class Cache:
             else:
                 for maker in call.reads:
                     maker.needed = True
-        self._calls, self._makers = [], {}
+        self._calls, self._makers, self._reserved = [], {}, []
 
 
 def only(kind: Any, tree: Any) -> list[Any]:

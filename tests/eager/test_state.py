@@ -491,3 +491,27 @@ def seeded(scenario, ck):
     torch.manual_seed(0)
     random.seed(0)
     return scenario(ck)
+
+
+def test_a_replays_own_tensors_are_not_taken_for_an_input_that_was_freed():
+    """An inner region's input is dropped, and the allocator may give its address to a mask."""
+
+    def gradient(run):
+        class Masked(nn.Module):
+            def forward(self, x):
+                for _ in range(8):
+                    x = x * torch.empty_like(x).bernoulli_(0.9)
+                return x.sin()
+
+        def outer(x):
+            for _ in range(4):
+                x = run(Masked(), x.cos())
+            return x
+
+        torch.manual_seed(0)
+        run(outer, x := torch.ones(8 * LARGE, requires_grad=True)).sum().backward()
+        return x.grad
+
+    expected = gradient(direct)
+    for _ in range(30):
+        torch.testing.assert_close(gradient(checkpoint), expected, rtol=0, atol=0)

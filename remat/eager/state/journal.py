@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from remat._torch import SAC_IGNORED_OPS, autograd, is_view_op, storage_id
+from remat._torch import SAC_IGNORED_OPS, autograd, is_view_op, reserve_storage_id, storage_id
 from remat.device.digest import digests
 from remat.eager.modes import Mode, tensors_in
 from remat.eager.samples import differ
@@ -66,6 +66,7 @@ class Journal:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.storage, self.writes = storage_id(tensor), 0
+        self._reserved = reserve_storage_id(tensor)  # which may be freed before a replay
         self.alias: torch.Tensor | None = None  # of a tensor that the region has written
         self.reads: dict[Any, torch.Tensor] = {}  # digests, by what was read and when
         self._tensor, self._ends = weakref.ref(tensor), vars(tensor.untyped_storage())
