@@ -42,7 +42,7 @@ _CASES = {
         "test_explain_splits_as_the_backend_does": ["min"],
     },
     "test_trl.py": {
-        "test_a_trainer_keeps_the_budget_and_logs_the_same": ["dpo-False-remat first"],
+        "test_a_trainer_keeps_the_budget_and_logs_the_same": ["dpo-False-remat first-0"],
     },
 }
 

@@ -87,28 +87,22 @@ def run(make_trainer, folder, has_adapter, order=None, padding=0):
 
 
 @pytest.mark.parametrize(
-    ("make_trainer", "has_adapter", "order"),
+    ("make_trainer", "has_adapter", "order", "padding"),
     [
-        (sft, False, "TRL first"),
-        (sft, True, "remat first"),
-        (dpo, False, "remat first"),
-        (dpo, True, "TRL first"),
-        (grpo, False, "remat first"),
+        (sft, False, "TRL first", 0),
+        (sft, True, "remat first", 0),
+        (dpo, False, "remat first", 0),
+        (dpo, True, "TRL first", 0),
+        (grpo, False, "remat first", 0),
+        pytest.param(sft, False, "TRL first", 256, marks=pads_heads),
     ],
 )
-def test_a_trainer_keeps_the_budget_and_logs_the_same(make_trainer, has_adapter, order, tmp_path):
-    expected, plain_peaks = run(make_trainer, tmp_path, has_adapter)
-    logs, peaks = run(make_trainer, tmp_path, has_adapter, order)
+def test_a_trainer_keeps_the_budget_and_logs_the_same(
+    make_trainer, has_adapter, order, padding, tmp_path
+):
+    expected, plain_peaks = run(make_trainer, tmp_path, has_adapter, padding=padding)
+    logs, peaks = run(make_trainer, tmp_path, has_adapter, order, padding)
     assert max(peaks) <= BUDGET < min(plain_peaks) / 3
-    for log, plain_log in zip(logs, expected, strict=True):
-        assert log == pytest.approx(plain_log, rel=1e-3, abs=1e-4)
-
-
-@pads_heads
-def test_a_padded_head_keeps_the_budget_and_logs_the_same(tmp_path):
-    expected, _ = run(sft, tmp_path, False, padding=256)
-    logs, peaks = run(sft, tmp_path, False, "TRL first", padding=256)
-    assert max(peaks) <= BUDGET
     for log, plain_log in zip(logs, expected, strict=True):
         assert log == pytest.approx(plain_log, rel=1e-3, abs=1e-4)
 
@@ -129,7 +123,7 @@ def test_a_head_with_other_arguments_is_refused(tmp_path, monkeypatch):
 )
 def test_the_head_in_plain_ops_is_trls(cap, has_bias, vocab_size):
     leaves = torch.randn(9, 8), torch.randn(50, 8), torch.randn(50)
-    targets = torch.randint(41, (9,))
+    targets = torch.randint(min((50, *vocab_size)), (9,))
     wanted = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 
     def results():
